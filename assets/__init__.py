@@ -1,0 +1,1 @@
+"""Dagster definitions. They wire and display, and compute nothing."""

@@ -1,0 +1,70 @@
+"""`dagster dev` for a project, reloaded whenever an edit changes the plan."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+from ton_assets.launch import dagster_home
+from ton_pipeline.errors import TonError
+from ton_pipeline.pipeline.plan import plan_project
+from ton_pipeline.project import Project
+
+HOST = "127.0.0.1"
+POLL_SECONDS = 2
+
+
+def serve(project: Project, port: int) -> None:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, port))
+        except OSError as error:
+            raise TonError(f"Port {port} cannot be used ({error.strerror}). Choose another with --port.") from error
+    home, log = dagster_home(project), project.state / "logs" / "ui.log"
+    workspace = home / "workspace.yaml"
+    location = {"module_name": "ton_assets.definitions", "location_name": "ton", "working_directory": str(home)}
+    workspace.write_text(json.dumps({"load_from": [{"python_module": location}]}))
+    log.parent.mkdir(exist_ok=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with log.open("wb") as output:
+        server = subprocess.Popen(
+            [sys.executable, "-P", "-m", "dagster", "dev", "-w", str(workspace), "-h", HOST, "-p", str(port)],
+            cwd=home,
+            env=os.environ | {"DAGSTER_HOME": str(home), "TON_PROJECT": str(project.root)},
+            stdout=output,
+            stderr=subprocess.STDOUT,
+        )
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                _follow(project, server, f"http://{HOST}:{port}")
+                raise TonError(f"Dagster stopped. Its log is {log}.")
+        finally:
+            server.terminate()
+            server.wait()
+
+
+def _follow(project: Project, server: subprocess.Popen[bytes], address: str) -> None:
+    shown, announced = plan_project(project).version, False
+    while server.poll() is None:
+        start = time.monotonic()
+        with contextlib.suppress(OSError):  # the server is not up yet, or an editor is replacing a file
+            if not announced:
+                _ask(address, "{ version }")
+                print(f"The UI is at {address}/asset-groups  (Ctrl-C stops it)", flush=True)
+                announced = True
+            if (version := plan_project(project).version) != shown:
+                _ask(address, 'mutation { reloadRepositoryLocation(repositoryLocationName: "ton") { __typename } }')
+                shown = version
+        time.sleep(min(30, max(POLL_SECONDS, 5 * (time.monotonic() - start))))  # a large dataset is checked less often
+
+
+def _ask(address: str, query: str) -> None:
+    body, headers = json.dumps({"query": query}).encode(), {"Content-Type": "application/json"}
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    direct.open(urllib.request.Request(f"{address}/graphql", body, headers), timeout=120).close()

@@ -1,0 +1,1 @@
+"""Teach a vision-language model when to think."""

@@ -1,0 +1,1 @@
+"""Reading completions and matching their answers. Pure logic, with no model."""

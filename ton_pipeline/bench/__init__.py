@@ -1,0 +1,1 @@
+"""Our training and evaluation against stock TRL and transformers, in one run."""

@@ -1,0 +1,140 @@
+"""The commands and their arguments."""
+
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ton_pipeline import machine
+from ton_pipeline.errors import TonError
+from ton_pipeline.project import Project, recipes
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+Folder = Annotated[
+    Path | None,
+    typer.Option(
+        "--project", help="The project folder. By default the current one.", file_okay=False, show_default=False
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Format(StrEnum):
+    table = "table"
+    csv = "csv"
+    json = "json"
+
+
+def _project(context: typer.Context, folder: Path | None) -> Project:
+    """`--project` may stand before the command or after it."""
+    return Project((folder or context.obj or Path()).resolve())
+
+
+@app.callback()
+def ton(context: typer.Context, project: Folder = None) -> None:
+    """Teach a vision-language model when to think."""
+    context.obj = project
+
+
+@app.command()
+def init(
+    context: typer.Context, recipe: Annotated[str | None, typer.Argument()] = None, project: Folder = None
+) -> None:
+    """Write experiments/RECIPE.yaml. With no name, list the recipes."""
+    if recipe:
+        print(f"Wrote {_project(context, project).init(recipe)}")
+        return
+    for name, file in recipes().items():
+        print(f"{name:14}{file.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    experiment: Annotated[str, typer.Argument(help="An experiment, or a recipe to start one from.")],
+    until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.")] = None,
+    arm: Annotated[list[str] | None, typer.Option(help="Run this arm only. It can be repeated.")] = None,
+    project: Folder = None,
+) -> None:
+    """Materialize what is stale or missing, and print the results."""
+    from ton_pipeline.cli.run import run_experiment
+
+    run_experiment(_project(context, project), experiment, until, arm or [])
+
+
+@app.command()
+def status(
+    context: typer.Context,
+    experiment: Annotated[str | None, typer.Argument()] = None,
+    as_json: AsJson = False,
+    project: Folder = None,
+) -> None:
+    """Show whether each asset is fresh, stale or missing, and why."""
+    from ton_pipeline.cli.status import show_status
+
+    show_status(_project(context, project), experiment, as_json=as_json)
+
+
+@app.command()
+def ui(
+    context: typer.Context, port: Annotated[int, typer.Option(min=1, max=65535)] = 3000, project: Folder = None
+) -> None:
+    """Serve the Dagster UI on 127.0.0.1. It follows edits to the experiments."""
+    from ton_assets.ui import serve
+
+    serve(_project(context, project), port)
+
+
+@app.command()
+def sql(
+    context: typer.Context,
+    query: str,
+    output: Annotated[Format, typer.Option("--format")] = Format.table,
+    project: Folder = None,
+) -> None:
+    """Run a read-only query on the warehouse."""
+    from ton_pipeline.cli import printing
+    from ton_pipeline.warehouse.query import query as run_query
+
+    printers = {Format.table: printing.print_table, Format.csv: printing.print_csv, Format.json: printing.print_json}
+    printers[output](run_query(_project(context, project), query))
+
+
+@app.command()
+def score(
+    context: typer.Context,
+    file: Annotated[
+        Path, typer.Argument(help="JSON Lines with `completion` and `answer`.", exists=True, dir_okay=False)
+    ],
+    kind: Annotated[str, typer.Option(help="number, text, choice, point, action or file.py:function.")],
+    paper: Annotated[bool, typer.Option("--paper", help="Score as the paper's scripts do.")] = False,
+    project: Folder = None,
+) -> None:
+    """Score anyone's completions, and print a JSON line for each."""
+    from ton_pipeline.cli.score import score_file
+
+    score_file(_project(context, project), file, kind, paper=paper)
+
+
+@app.command()
+def bench(
+    workloads: Annotated[list[str] | None, typer.Argument(help="By default all.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Timed rounds for each side.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Time our training and evaluation against stock TRL and transformers."""
+    from ton_pipeline.cli.bench import run_bench
+
+    run_bench(workloads or [], rounds, as_json=as_json)
+
+
+def main() -> None:
+    os.environ.update(machine.NO_TELEMETRY)
+    try:
+        app()
+    except TonError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,1 @@
+"""The corpus stage: thought dropout."""

@@ -1,0 +1,1 @@
+"""The dataset stage: any source, read into one schema."""

@@ -1,0 +1,52 @@
+"""Examples as later stages read them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ton_pipeline.errors import TonError
+from ton_pipeline.job import Job
+from ton_pipeline.project import Project
+from ton_pipeline.store.tables import COLUMNS, read_table
+
+
+@dataclass(frozen=True)
+class Example:
+    example_id: str
+    split: str
+    images: tuple[Path, ...]
+    question: str
+    answer: str
+    kind: str
+    thought: str | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+    """The source's own columns."""
+
+
+def image_path(project: Project, image_hash: str) -> Path:
+    return project.images / image_hash[:2] / f"{image_hash}.png"
+
+
+def read_examples(project: Project, folder: Path) -> list[Example]:
+    return [
+        Example(
+            record["example_id"],
+            record["split"],
+            tuple(image_path(project, image) for image in record["images"]),
+            record["question"],
+            record["answer"],
+            record["kind"],
+            record["thought"],
+            {name: value for name, value in record.items() if name not in COLUMNS["examples"]},
+        )
+        for record in read_table(folder, "examples")
+    ]
+
+
+def training_examples(job: Job) -> list[Example]:
+    examples = [example for example in read_examples(job.project, job.inputs["dataset"]) if example.split == "train"]
+    if not examples:
+        raise TonError(
+            "The dataset has no `train` rows. Add some, or set `sft: null` and `grpo: null` to evaluate only."
+        )
+    return examples

@@ -1,0 +1,94 @@
+"""Each image is normalised once and stored once, so that every stage sees the same pixels."""
+
+import hashlib
+import io
+import math
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from ton_pipeline.dataset.examples import image_path
+from ton_pipeline.dataset.rows import ImageSource
+from ton_pipeline.project import Project
+from ton_pipeline.store.files import replacing
+
+MAX_PIXELS = 80_000_000
+MAX_ASPECT = 100
+"""Qwen's processor raises above 200 to 1. Half of that leaves room for rounding when an image is scaled."""
+
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS refuses those
+
+
+class BadImageError(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class StoredImage:
+    original: str
+    """The hash of the pixels before scaling. Splits go by it, so `max_pixels` moves no row."""
+    stored: str
+
+
+def store_image(project: Project, source: ImageSource, max_pixels: int) -> StoredImage:
+    image = _read(source)
+    original = stored = _pixel_hash(image)
+    if (scale := math.sqrt(max_pixels / (image.width * image.height))) < 1:
+        size = max(1, int(image.width * scale)), max(1, int(image.height * scale))
+        image = image.resize(size, Image.Resampling.LANCZOS)
+        stored = _pixel_hash(image)
+    if not (path := image_path(project, stored)).exists():
+        image.info = {}  # no EXIF or colour profile for a later reader to apply
+        with replacing(path) as draft:
+            image.save(draft, "PNG", compress_level=1)
+    return StoredImage(original, stored)
+
+
+def normalise(image: Image.Image) -> Image.Image:
+    """Upright, 8-bit RGB, with transparency on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _eight_bit(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """A plain conversion clips at 255, and turns a 16-bit picture white."""
+    floats = image.convert("F")
+    highest = float(floats.getextrema()[1])  # type: ignore[arg-type]
+    full = 65535 if image.mode.startswith("I;16") else next((top for top in (1, 255, 65535) if highest <= top), highest)
+    return floats.point(lambda value: value * (255 / full) + 0.5).convert("L")
+
+
+def _read(source: ImageSource) -> Image.Image:
+    name = f"image {source.name}" if isinstance(source, Path) else "the image"
+    try:
+        if isinstance(source, Image.Image):
+            return normalise(_checked(source, name))
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+            return normalise(_checked(image, name))
+    except FileNotFoundError as error:
+        raise BadImageError(f"there is no image file {source!s}") from error
+    except UnidentifiedImageError as error:
+        raise BadImageError(f"{name} is empty, or not in an image format") from error
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise BadImageError(f"{name} cannot be read: {error}") from error
+
+
+def _checked(image: Image.Image, name: str) -> Image.Image:
+    width, height = image.size
+    if width * height > MAX_PIXELS:
+        raise BadImageError(f"{name} is {width}x{height}, over the limit of {MAX_PIXELS // 10**6} megapixels")
+    if not min(width, height) or max(width, height) > MAX_ASPECT * min(width, height):
+        raise BadImageError(f"{name} is {width}x{height}, narrower than {MAX_ASPECT} to 1")
+    return image
+
+
+def _pixel_hash(image: Image.Image) -> str:
+    pixels = hashlib.sha256(repr(image.size).encode())
+    pixels.update(image.tobytes())
+    return pixels.hexdigest()[:32]

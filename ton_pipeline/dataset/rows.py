@@ -1,0 +1,60 @@
+"""What sources yield, before images are read and splits are made."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ton_pipeline.errors import TonError
+from ton_pipeline.project import Project
+
+ImageSource = Path | bytes | Image.Image
+
+
+@dataclass(slots=True)
+class Row:
+    images: Sequence[ImageSource]
+    question: str
+    answer: str
+    thought: str | None = None
+    split: str = "train"
+    columns: dict[str, Any] = field(default_factory=dict)
+    """Your own columns. They reach the `examples` table."""
+    kind: str | None = None
+    """Overrides `dataset.kind` for this row."""
+    group: str | None = None
+    """Rows of one group stay in one split."""
+    where: str = ""
+    """Where a user finds the row, for the `rejects` table."""
+    problem: str | None = None
+    """Why the row is to be rejected, if the source knows already."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Rows that are read on demand, for each split. A limit takes the first ones, and the rest are never fetched."""
+
+    splits: dict[str, Iterable[Row]]
+
+
+@dataclass(frozen=True)
+class Context:
+    project: Project
+    seed: int = 0
+    sampled: bool = False
+    """Only some rows are wanted."""
+    commits: dict[str, str] = field(default_factory=dict)
+
+    def download(self, path: Path, what: str, address: str) -> Path:
+        """`path`, if the user has put the download there."""
+        if not path.exists():
+            raise TonError(f"dataset: {what} is missing. Download {address} so that {path} exists, or set `path`.")
+        return path
+
+
+def split_name(written: object) -> str:
+    name = str(written).strip().lower()
+    aliases = {"training": "train", "val": "validation", "valid": "validation", "dev": "validation", "testing": "test"}
+    return aliases.get(name, name)

@@ -1,0 +1,95 @@
+"""The embedded engine: decoding in which nothing is computed twice.
+
+Each prompt is prefilled once. Completions share a row of the batch for as long as they agree, and leave it when they
+end. So the mode `auto` costs nothing where it follows a forced mode.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ton_pipeline.engines.interface import Generation, Request
+from ton_pipeline.engines.kv_cache import Prefill, arrange
+from ton_pipeline.models.packed import PackedModel
+
+
+@dataclass
+class _Sample:
+    request: Request
+    rng: random.Random
+    ids: list[int] = field(default_factory=list)
+    forced_log_probs: list[float] = field(default_factory=list)
+
+
+class EmbeddedEngine:
+    def __init__(self, model: PackedModel) -> None:
+        self.model = model
+
+    @torch.no_grad()
+    def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
+        model, ends = self.model, self.model.prompter.end_ids
+        samples = [_Sample(request, random.Random(request.seed)) for request in requests]
+        prompts = list(dict.fromkeys(request.prompt for request in requests))
+        rows = [[sample for sample in samples if sample.request.prompt is prompt] for prompt in prompts]
+
+        pack = model.pack([(prompt, ()) for prompt in prompts])
+        prefill = Prefill(pack, model.model.config.get_text_config().num_hidden_layers, len(samples))
+        last_R = torch.stack([path[-1] for path in pack.paths]).to(model.device)
+        hidden_RD, positions_AR = model.hidden(pack, prefill)[last_R], pack.positions_AT[:, last_R]
+
+        for length in range(1, max_tokens + 1):
+            logits_RV = model.model.get_output_embeddings()(hidden_RD).float()
+            logits_RV[:, model.prompter.image_id] = -torch.inf
+            _extend(rows, logits_RV, temperature)
+            forks: dict[tuple[int, int], list[_Sample]] = {}
+            for row, members in enumerate(rows):
+                for sample in members:
+                    if sample.ids[-1] not in ends:
+                        forks.setdefault((row, sample.ids[-1]), []).append(sample)
+            if not forks or length == max_tokens:
+                break
+            keys = list(forks)
+            keys = [keys[child] for child in arrange([row for row, _ in keys])]
+            rows, parents = [forks[key] for key in keys], [row for row, _ in keys]
+            prefill.cache.advance(parents)
+            positions_AR = positions_AR[:, parents] + 1
+            ids_R = torch.tensor([token for _, token in keys], device=model.device)
+            hidden_RD = model.run(ids_R, positions_AR, prefill.cache)
+        return [Generation(tuple(s.ids), s.ids[-1] not in ends, tuple(s.forced_log_probs)) for s in samples]
+
+
+def _extend(rows: list[list[_Sample]], logits_RV: Tensor, temperature: float) -> None:
+    """Gives each sample its next token. A sample's draws come from its own seed, whatever else is in the batch."""
+    step = len(rows[0][0].ids)
+    members = [(row, sample) for row, group in enumerate(rows) for sample in group]
+    tokens = _draw(logits_RV, rows, temperature)
+    forced = []
+    for (row, sample), token in zip(members, tokens, strict=True):
+        request = sample.request
+        if step < len(request.forced):
+            token = request.forced[step]
+            forced.append((row, token, sample))
+        elif step == len(request.forced) and token in request.banned:
+            allowed_1V = logits_RV[row : row + 1].clone()
+            allowed_1V[0, list(request.banned)] = -torch.inf
+            (token,) = _draw(allowed_1V, [[sample]], temperature)
+        sample.ids.append(token)
+    if forced:
+        places, wanted, owners = zip(*forced, strict=True)
+        log_probs = logits_RV.log_softmax(-1)[list(places), list(wanted)].tolist()
+        for sample, log_prob in zip(owners, log_probs, strict=True):
+            sample.forced_log_probs.append(log_prob)
+
+
+def _draw(logits_RV: Tensor, rows: list[list[_Sample]], temperature: float) -> list[int]:
+    if temperature == 0:
+        return [token for token, group in zip(logits_RV.argmax(-1).tolist(), rows, strict=True) for _ in group]
+    cumulative_RV = (logits_RV / temperature).softmax(-1).cumsum(-1)
+    width = max(map(len, rows))
+    # Each draw lies in (0, 1], so the search can stop only at a token that has some probability.
+    draws = [[1 - sample.rng.random() for sample in group] + [1.0] * (width - len(group)) for group in rows]
+    tokens = torch.searchsorted(cumulative_RV, cumulative_RV.new_tensor(draws) * cumulative_RV[:, -1:]).tolist()
+    return [token for drawn, group in zip(tokens, rows, strict=True) for token in drawn[: len(group)]]

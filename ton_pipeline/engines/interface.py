@@ -1,0 +1,33 @@
+"""What every engine takes and returns. Nothing of a model's own generation config applies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ton_pipeline.models.prompter import Ids, Prompt
+
+
+@dataclass(frozen=True)
+class Request:
+    """One completion. Requests that hold the same `Prompt` object share its work."""
+
+    prompt: Prompt
+    seed: int = 0
+    forced: Ids = ()
+    """Tokens that the completion starts with. They count towards `max_tokens`."""
+    banned: Ids = ()
+    """Tokens that may not come right after `forced`."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    ids: Ids
+    """With the forced tokens, and with the end token unless it is truncated."""
+    truncated: bool
+    forced_log_probs: tuple[float, ...] = ()
+    """How likely the model found each forced token."""
+
+
+class Engine(Protocol):
+    def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
+        """Samples from the whole vocabulary but the image token. A temperature of 0 is greedy."""

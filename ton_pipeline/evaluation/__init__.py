@@ -1,0 +1,1 @@
+"""The predictions and scores stages."""

@@ -1,0 +1,104 @@
+"""The predictions stage: greedy completions of each checkpoint on the held-out splits."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+from ton_pipeline.dataset.examples import Example, read_examples
+from ton_pipeline.engines.interface import Engine, Request
+from ton_pipeline.engines.local import local_engine
+from ton_pipeline.errors import TonError, suggest
+from ton_pipeline.experiment.schema import Evaluate
+from ton_pipeline.hashing import digest
+from ton_pipeline.job import Figures, Job
+from ton_pipeline.models.loading import ModelSource
+from ton_pipeline.models.prompter import Prompt, Prompter
+from ton_pipeline.prompts import template
+from ton_pipeline.store.shards import in_shards
+from ton_pipeline.store.tables import Record, write_table
+
+Prompts = dict[str, Prompt]
+"""An example's prompt in each mode."""
+
+
+def run(job: Job) -> Figures:
+    settings, source = job.section(Evaluate), ModelSource(job)
+    examples = held_out(read_examples(job.project, job.inputs["dataset"]), settings.splits)
+    records = [record for name in settings.checkpoints for record in _checkpoint(job, source, name, examples)]
+    write_table(job.out, "completions", records)
+    return {
+        "examples": len(examples),
+        "completions": len(records),
+        "mean_tokens": sum(record["completion_tokens"] for record in records) / len(records),
+        "truncated_rate": sum(record["truncated"] for record in records) / len(records),
+        "engine": "transformers",
+    }
+
+
+def held_out(examples: list[Example], splits: list[str] | None) -> list[Example]:
+    present = {example.split for example in examples}
+    for split in splits or []:
+        if split not in present:
+            raise TonError(f"evaluate.splits: the dataset has no split `{split}`. {suggest(split, present)}")
+    chosen = [example for example in examples if example.split in (splits or present - {"train"})]
+    if not chosen:
+        raise TonError("The dataset has no held-out rows. Add images, or raise `dataset.fractions.test`.")
+    return sorted(chosen, key=lambda example: example.images)  # questions on one image share its prefill
+
+
+def predict(engine: Engine, prompter: Prompter, batch: Sequence[Prompts], max_tokens: int) -> list[dict[str, Record]]:
+    """Every mode of every example in one call, so that they share what they can."""
+    forcing = prompter.forcing
+    steering = {"think": (forcing.opening, forcing.blank), "skip": (forcing.skip, ())}
+    requests = {}
+    for index, prompts in enumerate(batch):
+        for mode, prompt in prompts.items():
+            requests[index, mode] = Request(prompt, 0, *steering.get(mode, ()))
+            if mode != "direct":  # the forced skip gives `p_skip`, whether or not it is a mode to keep
+                requests.setdefault((index, "skip"), Request(prompt, 0, forcing.skip))
+    generations = dict(zip(requests, engine.generate(list(requests.values()), max_tokens, 0), strict=True))
+
+    def record(index: int, mode: str, prompt: Prompt) -> Record:
+        generation, p_skip = generations[index, mode], None
+        if mode != "direct" and max_tokens >= forcing.decision.stop:
+            p_skip = math.exp(sum(generations[index, "skip"].forced_log_probs[forcing.decision]))
+        return {
+            "completion": prompter.decode(generation.ids),
+            "truncated": generation.truncated,
+            "prompt_tokens": len(prompt.ids),
+            "completion_tokens": len(generation.ids),
+            "p_skip": p_skip,
+            "frame": list(prompt.frame),
+        }
+
+    return [{mode: record(i, mode, prompt) for mode, prompt in prompts.items()} for i, prompts in enumerate(batch)]
+
+
+def _checkpoint(job: Job, source: ModelSource, checkpoint: str, examples: list[Example]) -> list[Record]:
+    """Shards are keyed by the weights, so arms share the completions of a checkpoint that they share."""
+    settings, prompter = job.section(Evaluate), source.prompter
+    wording, direct = template(job.project, job.params["prompt"]["template"]), template(job.project, "direct")
+    keys, tasks = [], {}
+    for example in examples:
+        prompts: Prompts = dict.fromkeys(settings.modes, prompter.prompt(example, wording))
+        if checkpoint == "base" and settings.direct:
+            prompts["direct"] = prompter.prompt(example, direct)
+        keys.append(
+            digest([image.stem for image in example.images], {m: (p.text, p.frame) for m, p in prompts.items()})
+        )
+        tasks[keys[-1]] = prompts
+    engine = functools.cache(lambda: local_engine(source, checkpoint))
+    results = in_shards(
+        job.project.cache
+        / "predictions"
+        / digest(source.identity(checkpoint), settings.max_tokens, job.params["version"]),
+        tasks,
+        lambda batch: predict(engine(), prompter, batch, settings.max_tokens),
+        settings.batch_size,
+        functools.partial(job.progress, checkpoint),
+    )
+    return [
+        {"checkpoint": checkpoint, "split": example.split, "mode": mode, "example_id": example.example_id, **record}
+        for example, key in zip(examples, keys, strict=True)
+        for mode, record in results[key].items()
+    ]

@@ -1,0 +1,98 @@
+"""An experiment file, resolved into the settings of each arm."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ton_pipeline.dataset.options import DatasetOptions, parse_dataset
+from ton_pipeline.errors import TonError, suggest
+from ton_pipeline.experiment.schema import Settings
+from ton_pipeline.experiment.validation import validate
+from ton_pipeline.experiment.yaml_file import read_yaml
+from ton_pipeline.project import Project, recipes
+
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
+RESERVED_ARMS = ("dataset", "thoughts", "report")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    dataset: DatasetOptions
+    shared: Settings
+    """The file's top level, before any arm overrides it."""
+    arms: dict[str, Settings]
+
+
+def load_experiments(project: Project, file: Path) -> list[Experiment]:
+    """One experiment, or one for each of the file's `parts`."""
+    try:
+        content = read_yaml(file)
+        if "parts" not in content:
+            return [_resolve(file.stem, content)]
+        if len(content) > 1 or not isinstance(content["parts"], dict):
+            raise TonError("parts: a file with `parts` has no other key, and gives each part a name and an `extends`.")
+        return [_part(project, file.stem, name, part) for name, part in content["parts"].items()]
+    except TonError as error:
+        raise TonError("\n".join(f"{file.name}: {line}" for line in str(error).splitlines())) from error
+
+
+def _part(project: Project, whole: str, name: str, part: object) -> Experiment:
+    """Another experiment or recipe, with some keys overridden and only some of its arms."""
+    files = recipes() | project.own_experiments()
+    parent = str(part.get("extends")) if isinstance(part, dict) else ""
+    if not isinstance(part, dict) or parent not in files:
+        raise TonError(f"parts.{name}.extends: name an experiment or a recipe. {suggest(parent, files)}")
+    try:
+        content = read_yaml(files[parent])
+        override = {key: value for key, value in part.items() if key != "extends"}
+        if isinstance(override.get("arms"), list):
+            arms, wanted = content.get("arms") or {"ton": {}}, [str(arm) for arm in override.pop("arms")]
+            for arm in set(wanted) - set(arms):
+                raise TonError(f"arms: there is no arm `{arm}`. {suggest(arm, arms)}")
+            content["arms"] = {arm: arms[arm] for arm in wanted}
+        return _resolve(f"{whole}-{name}", _override(content, override))
+    except TonError as error:
+        raise TonError(f"parts.{name}, which extends {parent}: {error}") from error
+
+
+def _resolve(name: str, content: dict[str, Any]) -> Experiment:
+    if not NAME.fullmatch(name) or name == "warehouse":
+        raise TonError("rename the file. A name has letters, digits, `-` and `_` only, and is not `warehouse`.")
+    known = [*Settings.model_fields, "dataset", "arms"]
+    for key in content:
+        if key not in known:
+            raise TonError(f"{key}: unknown key. {suggest(key, known)}")
+    if "dataset" not in content:
+        raise TonError("dataset: this key is required. Add, for example, `dataset: {source: scenes}`.")
+    dataset = parse_dataset(content.pop("dataset"))
+    overrides = content.pop("arms", None) or {"ton": {}}
+    if not isinstance(overrides, dict):
+        raise TonError("arms: expected a name and its overrides on each line, such as `ton: {}`.")
+    shared = validate(Settings, content)
+    arms = {arm: _arm(arm, content, override or {}) for arm, override in overrides.items()}
+    return Experiment(name, dataset, shared, arms)
+
+
+def _arm(name: str, content: dict[str, Any], override: object) -> Settings:
+    key = f"arms.{name}"
+    if not NAME.fullmatch(name) or name in RESERVED_ARMS:
+        raise TonError(f"{key}: rename the arm. A name has letters, digits, `-` and `_` only, and is not a stage's.")
+    if not isinstance(override, dict):
+        raise TonError(f"{key}: expected the keys that this arm overrides, or `{{}}` for none.")
+    if "dataset" in override:
+        raise TonError(f"{key}.dataset: arms are compared on one dataset. Put other data in another experiment.")
+    return validate(Settings, _override(content, override), key)
+
+
+def _override(content: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
+    return _merge(content, {"revision": None, **override} if "model" in override else override)  # a model's own
+
+
+def _merge(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in override.items():
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if nested else value
+    return merged

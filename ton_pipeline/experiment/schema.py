@@ -1,0 +1,208 @@
+"""The keys of an experiment file. `dataset` has its own schema, in `dataset/options.py`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from ton_pipeline.errors import suggest
+from ton_pipeline.plugins import is_plugin
+
+Rate = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+Mode = Literal["auto", "think", "skip"]
+Checkpoint = Literal["base", "sft", "grpo"]
+
+
+def named(*builtin: str) -> AfterValidator:
+    """Accepts a built-in name or a user's `file.py:function`."""
+
+    def check(name: str) -> str:
+        if name not in builtin and not is_plugin(name):
+            hint = f"{suggest(name, builtin)} " if builtin else ""
+            raise ValueError(f"`{name}` is not known. {hint}Name your own function as `file.py:function`.")
+        return name
+
+    return AfterValidator(check)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if isinstance(given, dict) and cls.model_config["extra"] == "forbid":
+            for key in given:
+                if key not in cls.model_fields:
+                    raise UnknownKeyError(str(key), suggest(str(key), cls.model_fields))
+        return given
+
+
+class UnknownKeyError(ValueError):
+    def __init__(self, key: str, hint: str) -> None:
+        super().__init__(f"unknown key. {hint}")
+        self.key = key
+
+
+class Image(Section):
+    min_pixels: Count = 3136
+    """Qwen models enlarge a smaller image to this area."""
+    max_pixels: Annotated[int, Field(ge=4096)] = 501760
+    """The largest area that the model sees. SmolVLM takes a square: 65536 is 256 px, 262144 and up 512 px."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_pixels > self.max_pixels:
+            raise ValueError("`min_pixels` is above `max_pixels`. Lower it.")
+        return self
+
+
+class Prompt(Section):
+    template: Annotated[str, named("think", "hybrid")] = "think"
+    """`think` asks for a thought and an answer. `hybrid` also invites the model to skip easy questions."""
+    coordinates: Literal["auto", "unit", "pixels", "thousandths"] = "auto"
+    """How the model writes points. `auto` is what its family was trained on."""
+
+
+class Thoughts(Section):
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    """`auto` is vLLM where it is installed beside a CUDA GPU, or where `python` is set."""
+    python: str | None = None
+    """The interpreter of another environment that has vLLM."""
+    template: Annotated[str, named("reverse")] = "reverse"
+    """The prompt that asks for a thought."""
+    max_tokens: Count = 256
+    """A thought that is longer is tried again, then rejected."""
+    temperature: Annotated[float, Field(ge=0)] = 0.7
+    """The sampling temperature."""
+    attempts: Count = 3
+    """Tries for each example before it is rejected."""
+    max_rejected: Rate = 0.5
+    """The stage fails above this share of examples without a usable thought."""
+    seed: int = 0
+    """Seeds the sampling. Every arm and training seed shares the thoughts."""
+
+
+class Corpus(Section):
+    dropout: Rate = 0.5
+    """The probability that an example's thought is replaced by a skip."""
+
+
+class Tuning(Section):
+    method: Literal["lora", "full"] = "lora"
+    """LoRA on the language model's linear layers, or all of its weights."""
+    rank: Count = 16
+    """The LoRA rank. Its scale, alpha over rank, is 2."""
+    vision: bool = False
+    """Also train the vision tower. It needs `method: full`, and turns the feature cache off."""
+
+    @model_validator(mode="after")
+    def _vision_needs_full(self) -> Self:
+        if self.vision and self.method == "lora":
+            raise ValueError("`vision: true` needs `method: full`: LoRA adapts the language model only.")
+        return self
+
+
+class Sft(Section):
+    epochs: Positive = 2
+    """Passes over the corpus."""
+    steps: Count | None = None
+    """A number of steps, in place of `epochs`."""
+    batch_size: Count = 16
+    """Examples in an optimizer step."""
+    examples_per_pass: Count = 8
+    """The most examples in one forward pass. Lower it to save memory."""
+    learning_rate: Positive | None = None
+    """By default 2e-4 for LoRA and 1e-5 for full tuning. It warms up for a tenth of the run, then follows a cosine."""
+    max_tokens: Count = 4096
+    """An example whose prompt and target are longer is rejected, never cut."""
+
+
+class Grpo(Section):
+    steps: Count = 100
+    """Optimizer steps."""
+    prompts_per_step: Count = 8
+    """Groups in an optimizer step."""
+    prompts_per_pass: Count = 1
+    """The most groups in one forward pass. Raise it for speed, when completions are short."""
+    generations: Annotated[int, Field(ge=2)] = 8
+    """Completions in a group."""
+    learning_rate: Positive | None = None
+    """By default 2e-5 for LoRA and 1e-6 for full tuning. It is constant."""
+    beta: Annotated[float, Field(ge=0)] = 0.04
+    """The weight of the KL term, against the model that GRPO starts from."""
+    temperature: Positive = 1.0
+    """The sampling temperature of the rollouts."""
+    max_tokens: Count = 512
+    """The longest completion."""
+    scale_rewards: bool = True
+    """Divide advantages by the group's standard deviation, as the paper does."""
+    skip_bonus: Annotated[float, Field(ge=0)] = 0.0
+    """Extra reward for a skip with a correct answer. The paper has none."""
+    skip_reward: Annotated[float, Field(ge=0)] = 0.0
+    """Extra reward for any skip, right or wrong: the paper's appendix I."""
+    rewards: list[Annotated[str, named()]] = []
+    """Your own reward functions, added to format and outcome."""
+    min_format_rate: Rate = 0.1
+    """GRPO refuses to start from an SFT model that is well-formed less often than this."""
+
+
+class Scoring(Section):
+    tolerance: Positive = 0.14
+    """How far a point or click may lie from the answer, with the image's sides as 1."""
+
+
+class Evaluate(Section):
+    checkpoints: Annotated[list[Checkpoint], Field(min_length=1)] = ["base", "sft", "grpo"]
+    """Which checkpoints to evaluate, of those that the arm has."""
+    modes: Annotated[list[Mode], Field(min_length=1)] = ["auto", "think", "skip"]
+    """`auto` lets the model choose. `think` and `skip` force the choice."""
+    direct: bool = True
+    """Also ask the base model for the answer alone, with no tags. It appears as the mode `direct`."""
+    splits: Annotated[list[str], Field(min_length=1)] | None = None
+    """By default every split but `train`."""
+    max_tokens: Count = 512
+    """The longest completion. One that is cut off is marked `truncated`."""
+    batch_size: Count = 32
+    """Examples decoded together."""
+
+
+class Settings(Section):
+    """What one arm runs."""
+
+    model: Annotated[str, Field(min_length=1)]
+    """A Hugging Face Hub name, or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit of the Hub model. The commit that it names at first use is kept."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is bfloat16 on a GPU that has it, and float32 elsewhere. Trained weights stay in float32."""
+    seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)] = [0]
+    """The arm runs once for each seed, from its corpus on."""
+    image: Image = Image()
+    prompt: Prompt = Prompt()
+    thoughts: Thoughts = Thoughts()
+    corpus: Corpus = Corpus()
+    tuning: Tuning = Tuning()
+    sft: Sft | None = Sft()
+    grpo: Grpo | None = Grpo()
+    scoring: Scoring = Scoring()
+    evaluate: Evaluate = Evaluate()
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        lora = self.tuning.method == "lora"
+        if self.sft and self.sft.learning_rate is None:
+            self.sft = self.sft.model_copy(update={"learning_rate": 2e-4 if lora else 1e-5})
+        if self.grpo and self.grpo.learning_rate is None:
+            self.grpo = self.grpo.model_copy(update={"learning_rate": 2e-5 if lora else 1e-6})
+        if len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("`seeds` repeats a number. List each once.")
+        if not self.checkpoints():
+            raise ValueError("`evaluate.checkpoints` names only stages that are `null` here. Add `base`.")
+        return self
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """The checkpoints that exist and are to be evaluated."""
+        present: dict[Checkpoint, object] = {"base": self.model, "sft": self.sft, "grpo": self.grpo}
+        return [name for name, stage in present.items() if stage and name in self.evaluate.checkpoints]

@@ -1,0 +1,1 @@
+"""Vision-language models: loading, prompting, and the packed forward pass."""

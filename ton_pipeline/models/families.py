@@ -1,0 +1,114 @@
+"""What differs between model families: image size, image features, positions and LoRA targets."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ton_pipeline.experiment.schema import Image
+
+_PROJECTIONS = r"\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj"
+
+
+class Family:
+    """`backbone` is the model without its head. Shapes: T tokens, N image tokens, D width, A position axes."""
+
+    language_model: str
+    vision_modules: tuple[str, ...]
+    coordinates = "unit"
+
+    @property
+    def lora_targets(self) -> str:
+        # A bare `q_proj` would also match the vision tower, and spoil the cached features.
+        return rf"model\.{self.language_model}{_PROJECTIONS}"
+
+    def limit_images(self, processor: Any, config: Any, limits: Image) -> dict[str, Any]:
+        """Sets the processor's image size, and returns the same as arguments for vLLM's copy of it."""
+        raise NotImplementedError
+
+    def encode(self, backbone: Any, pixels: dict[str, Tensor]) -> Tensor:
+        """One image's features [layers, N, D]. The first layer takes the place of the image tokens."""
+        raise NotImplementedError
+
+    def positions(self, backbone: Any, ids_T: Tensor, grids: list[Tensor]) -> Tensor:
+        """Position ids [A, T] of a prompt."""
+        return torch.arange(len(ids_T))[None]
+
+    def language_inputs(self, positions_AT: Tensor, is_image_T: Tensor, features: Tensor | None) -> dict[str, Any]:
+        return {"position_ids": positions_AT}
+
+    def vision(self, backbone: Any) -> list[nn.Module]:
+        return [getattr(backbone, name) for name in self.vision_modules]
+
+
+class SmolVlm(Family):
+    language_model = "text_model"
+    vision_modules = ("vision_model", "connector")
+
+    def limit_images(self, processor: Any, config: Any, limits: Image) -> dict[str, Any]:
+        cell = config.vision_config.patch_size * config.scale_factor
+        cells = max(1, min(config.vision_config.image_size, math.isqrt(limits.max_pixels)) // cell)
+        edge = {"longest_edge": cells * cell}
+        options = {"size": edge, "max_image_size": edge, "do_image_splitting": False}
+        processor.image_processor = type(processor.image_processor).from_dict(
+            processor.image_processor.to_dict() | options
+        )
+        processor.image_seq_len = cells**2
+        return {**options, "image_seq_len": cells**2}
+
+    def encode(self, backbone: Any, pixels: dict[str, Tensor]) -> Tensor:
+        output = backbone.get_image_features(pixels["pixel_values"], pixels.get("pixel_attention_mask"))
+        features: Tensor = output.pooler_output[0]
+        return features.reshape(1, -1, features.shape[-1])
+
+
+class QwenVl(Family):
+    language_model = "language_model"
+    vision_modules = ("visual",)
+    coordinates = "pixels"
+
+    def limit_images(self, processor: Any, config: Any, limits: Image) -> dict[str, Any]:
+        size = {"shortest_edge": limits.min_pixels, "longest_edge": limits.max_pixels}
+        saved = {k: v for k, v in processor.image_processor.to_dict().items() if not k.endswith("_pixels")}
+        processor.image_processor = type(processor.image_processor).from_dict(saved | {"size": size})
+        return {"min_pixels": limits.min_pixels, "max_pixels": limits.max_pixels}
+
+    def encode(self, backbone: Any, pixels: dict[str, Tensor]) -> Tensor:
+        output = backbone.get_image_features(pixels["pixel_values"], pixels["image_grid_thw"])
+        deeper = getattr(output, "deepstack_features", None) or []
+        return torch.stack([output.pooler_output[0], *(layer[0] for layer in deeper)])
+
+    def positions(self, backbone: Any, ids_T: Tensor, grids: list[Tensor]) -> Tensor:
+        is_image_1T = (ids_T == backbone.config.image_token_id).int()[None]
+        grid = torch.cat(grids) if grids else None
+        positions_A1T: Tensor = backbone.get_rope_index(ids_T[None], is_image_1T, image_grid_thw=grid)[0]
+        return positions_A1T[:, 0]
+
+    def language_inputs(self, positions_AT: Tensor, is_image_T: Tensor, features: Tensor | None) -> dict[str, Any]:
+        return {"position_ids": positions_AT[:, None]}
+
+
+class Qwen3Vl(QwenVl):
+    coordinates = "thousandths"
+
+    def language_inputs(self, positions_AT: Tensor, is_image_T: Tensor, features: Tensor | None) -> dict[str, Any]:
+        inputs = super().language_inputs(positions_AT, is_image_T, features)
+        if features is not None:
+            inputs |= {"visual_pos_masks": is_image_T[None], "deepstack_visual_embeds": list(features[1:])}
+        return inputs
+
+
+FAMILIES: dict[str, Family] = {
+    "idefics3": SmolVlm(),
+    "smolvlm": SmolVlm(),
+    "qwen2_5_vl": QwenVl(),
+    "qwen3_vl": Qwen3Vl(),
+}
+
+
+def family_of(config: Any) -> Family | None:
+    """None for a model that must take the plain path. Packed attention has no sliding window."""
+    if "sliding_attention" in (getattr(config.get_text_config(), "layer_types", None) or ()):
+        return None
+    return FAMILIES.get(config.model_type)

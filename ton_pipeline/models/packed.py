@@ -1,0 +1,118 @@
+"""The forward pass over a packed row."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image as Pillow
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ton_pipeline.models import attention
+from ton_pipeline.models.features import FeatureCache
+from ton_pipeline.models.packing import Pack, Row, pack_rows
+from ton_pipeline.models.prompter import Prompt, Prompter
+
+HEAD_LOGITS = 2**25
+"""The most logits that exist at once. Past it, the head works in chunks and recomputes them for the gradient."""
+
+
+class PackedModel:
+    """A transformers model of a known family, run on packed rows.
+
+    `cache` holds the features of a frozen vision tower. Without it the tower runs in each pass, with gradients.
+    """
+
+    def __init__(self, model: Any, prompter: Prompter, cache: FeatureCache | None) -> None:
+        assert prompter.family is not None
+        self.model, self.prompter, self.family, self.cache = model, prompter, prompter.family, cache
+        self.backbone = model.model
+        self.pixels = functools.lru_cache(maxsize=32)(self._pixels)
+        model.set_attn_implementation(attention.NAME)
+        plain_forward = model.forward
+
+        # DDP and FSDP act around `forward`, so packed passes enter through it.
+        @functools.wraps(plain_forward)
+        def forward(*args: Any, packed: Callable[[], Tensor] | None = None, **kwargs: Any) -> Any:
+            return packed() if packed else plain_forward(*args, **kwargs)
+
+        model.forward = forward
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self.model.device
+        return device
+
+    def pack(self, rows: Sequence[Row]) -> Pack:
+        return pack_rows(rows, self._positions, self.prompter.image_id, self.device)
+
+    def log_probs(self, wrapped: nn.Module, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor]:
+        """The log-probability of each completion token. `wrapped` is the model as the trainer holds it."""
+        pack = self.pack([(prompt, completion[:-1]) for prompt, completion in rows])
+        sources = [path[len(prompt.ids) - 1 :] for path, (prompt, _) in zip(pack.paths, rows, strict=True)]
+        sources_E = torch.cat(sources).to(self.device)
+        tokens_E = torch.tensor([token for _, completion in rows for token in completion], device=self.device)
+        log_probs_E: Tensor = wrapped(packed=lambda: self._score(self.hidden(pack), sources_E, tokens_E, temperature))
+        return list(log_probs_E.split([len(completion) for _, completion in rows]))
+
+    def hidden(self, pack: Pack, layout: attention.Layout | None = None) -> Tensor:
+        features = {image: self._features(image) for image in dict.fromkeys(pack.images)}
+        joined = torch.cat([features[image] for image in pack.images], dim=1) if features else None
+        return self.run(pack.ids_T, pack.positions_AT, layout or pack.layout, joined)
+
+    def run(
+        self, ids_T: Tensor, positions_AT: Tensor, layout: attention.Layout, features: Tensor | None = None
+    ) -> Tensor:
+        """The last hidden states [T, D]."""
+        embeds_TD = self.model.get_input_embeddings()(ids_T)
+        is_image_T = ids_T == self.prompter.image_id
+        if features is not None:
+            features = features.to(embeds_TD)
+            embeds_TD = embeds_TD.masked_scatter(is_image_T[:, None], features[0])
+        output = getattr(self.backbone, self.family.language_model)(
+            inputs_embeds=embeds_TD[None],
+            attention_mask=embeds_TD.new_empty(1, 1, 0, 0),  # any 4D mask stops transformers from building a dense one
+            use_cache=False,
+            layout=layout,
+            **self.family.language_inputs(positions_AT, is_image_T, features),
+        )
+        hidden_TD: Tensor = output.last_hidden_state[0]
+        return hidden_TD
+
+    def _score(self, hidden_TD: Tensor, sources_E: Tensor, tokens_E: Tensor, temperature: float) -> Tensor:
+        """Token e follows position `sources_E[e]`. The head sees each such position once, and no other."""
+        head = self.model.get_output_embeddings()
+
+        def chunk(hidden_CD: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+            logits_CV: Tensor = head(hidden_CD).float()
+            return (logits_CV if temperature == 1 else logits_CV / temperature).log_softmax(-1)[rows, tokens]
+
+        needed_N, rows_E = sources_E.unique(return_inverse=True)
+        size = max(1, HEAD_LOGITS // head.out_features)
+        if len(needed_N) <= size:
+            return chunk(hidden_TD[needed_N], rows_E, tokens_E)
+        order_E = rows_E.argsort(stable=True)
+        owned = order_E.split((rows_E // size).bincount().tolist())
+        parts = [
+            checkpoint(chunk, hidden_CD, rows_E[edges] % size, tokens_E[edges], use_reentrant=False)
+            for hidden_CD, edges in zip(hidden_TD[needed_N].split(size), owned, strict=True)
+        ]
+        return torch.cat(parts)[order_E.argsort()]
+
+    def _positions(self, prompt: Prompt) -> Tensor:
+        return self.family.positions(self.backbone, torch.tensor(prompt.ids), list(prompt.grids))
+
+    def _features(self, image: Path) -> Tensor:
+        if self.cache is None:
+            return self._encode(image)
+        with torch.no_grad():
+            return self.cache.get(image, self._encode).to(self.device)
+
+    def _encode(self, image: Path) -> Tensor:
+        return self.family.encode(self.backbone, {k: v.to(self.device) for k, v in self.pixels(image).items()})
+
+    def _pixels(self, image: Path) -> dict[str, Tensor]:
+        with Pillow.open(image) as opened:
+            return self.prompter.pixels(opened)

@@ -1,0 +1,1 @@
+"""From experiment files to stages that have run."""

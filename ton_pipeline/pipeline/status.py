@@ -1,0 +1,58 @@
+"""Whether each asset is fresh, stale or missing, and why."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ton_pipeline.pipeline.outputs import Outputs
+from ton_pipeline.pipeline.plan import Node
+
+_HASHES = {
+    "data_files": "the data files changed",
+    "model_files": "the model's files changed",
+    "version": "the stage's code changed",
+}
+
+
+@dataclass(frozen=True)
+class Status:
+    asset: str
+    state: Literal["fresh", "stale", "missing"]
+    reason: str = ""
+
+
+def status_of(node: Node, outputs: Outputs) -> Status:
+    if outputs.find(node):
+        return Status(node.asset, "fresh")
+    last = outputs.last_run(node)
+    if last is None:
+        return Status(node.asset, "missing", "it has not been run")
+    if not outputs.store.find(node.stage, last["key"]):
+        return Status(node.asset, "missing", "its output was deleted")
+    reasons = list(_changes(last["parameters"], outputs.params(node)))
+    for name, parent in node.parents.items():
+        found = outputs.find(parent)
+        if found is None:
+            reasons.append(f"{parent.asset} is not fresh")
+        elif found.content != last["parents"].get(name, {}).get("content"):
+            reasons.append(f"{parent.asset} changed")
+    reasons += [f"it no longer starts from {name}" for name in last["parents"] if name not in node.parents]
+    return Status(node.asset, "stale", "; ".join(reasons))
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for name in dict.fromkeys([*new, *old]):
+        before, after, key = old.get(name), new.get(name), prefix + name
+        if before == after:
+            continue
+        if key == "code":
+            yield from (
+                f"{own} changed" for own, content in (after or {}).items() if (before or {}).get(own) != content
+            )
+        elif key in _HASHES:
+            yield _HASHES[key]
+        elif isinstance(before, dict) and isinstance(after, dict):
+            yield from _changes(before, after, f"{key}.")
+        else:
+            yield f"{key} {json.dumps(before)} → {json.dumps(after)}"

@@ -1,0 +1,1 @@
+"""Where outputs live, addressed by what made them."""

@@ -1,0 +1,98 @@
+"""Stage outputs, each in a folder named by the hash of all that made it."""
+
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from ton_pipeline.errors import TonError
+from ton_pipeline.hashing import digest, file_digest
+from ton_pipeline.store.files import read_json, write_json
+from ton_pipeline.store.tables import INCIDENTAL
+
+FORMAT = 1
+LIBRARIES = ("ton-pipeline", "torch", "transformers", "trl", "peft")
+
+
+@dataclass(frozen=True)
+class Artifact:
+    folder: Path
+    manifest: dict[str, Any]
+
+    @property
+    def key(self) -> str:
+        return str(self.manifest["key"])
+
+    @property
+    def content(self) -> str:
+        """The hash of the output's bytes, which is what its children's keys depend on."""
+        return str(self.manifest["content"])
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        return dict(self.manifest["figures"])
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    def find(self, stage: str, key: str) -> Artifact | None:
+        """The output, unless any of its files is gone or cut short."""
+        folder = self.root / stage / key
+        manifest = read_json(folder / "manifest.json")
+        if manifest is None:
+            return None
+        if manifest["format"] > FORMAT:
+            raise TonError(
+                f"{folder} has store format {manifest['format']}, and this version reads up to {FORMAT}. "
+                "Upgrade ton-pipeline."
+            )
+        files = ((folder / name, size) for name, size in manifest["files"].items())
+        whole = all(file.is_file() and file.stat().st_size == size for file, size in files)
+        return Artifact(folder, manifest) if whole else None
+
+    def build(self, stage: str, key: str, lineage: dict[str, Any], write: Callable[[Path], dict[str, Any]]) -> Artifact:
+        """Runs `write` in a draft folder and publishes it with one rename. Of two callers, one does the work."""
+        folder = self.root / stage / key
+        draft = folder.with_name(f"{key}.draft")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f"{key}.lock")):
+            if found := self.find(stage, key):
+                return found
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            try:
+                start = time.monotonic()
+                figures = write(draft)
+                manifest = {
+                    "format": FORMAT,
+                    "stage": stage,
+                    "key": key,
+                    **lineage,
+                    "figures": figures,
+                    "seconds": round(time.monotonic() - start, 2),
+                    **_describe(draft),
+                }
+                write_json(draft / "manifest.json", manifest)
+                shutil.rmtree(folder, ignore_errors=True)
+                draft.rename(folder)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+        return Artifact(folder, manifest)
+
+
+def _describe(folder: Path) -> dict[str, Any]:
+    files = {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
+    return {
+        "content": digest({name: file_digest(file) for name, file in files.items() if name not in INCIDENTAL}),
+        "files": {name: file.stat().st_size for name, file in files.items()},
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "libraries": {name: metadata.version(name) for name in LIBRARIES},
+    }

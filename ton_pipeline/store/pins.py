@@ -1,0 +1,54 @@
+"""The commit that each Hub name stood for when the project first used it."""
+
+import re
+from typing import Literal
+
+from filelock import FileLock
+
+from ton_pipeline.errors import TonError
+from ton_pipeline.project import Project
+from ton_pipeline.store.files import read_json, write_json
+
+RepoType = Literal["model", "dataset"]
+
+
+def pinned(project: Project, kind: RepoType, name: str, revision: str | None) -> str | None:
+    """The recorded commit, with no use of the network."""
+    if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
+        return revision
+    commit: str | None = read_json(project.store / "pins.json", {}).get(_entry(kind, name, revision))
+    return commit
+
+
+def pin(project: Project, kind: RepoType, name: str, revision: str | None) -> str:
+    """The recorded commit, which is looked up and recorded if there is none."""
+    if commit := pinned(project, kind, name, revision):
+        return commit
+    commit = _look_up(kind, name, revision)
+    project.store.mkdir(parents=True, exist_ok=True)
+    with FileLock(project.store / "pins.lock"):
+        pins: dict[str, str] = read_json(project.store / "pins.json", {})
+        commit = pins.setdefault(_entry(kind, name, revision), commit)
+        write_json(project.store / "pins.json", pins)
+    return commit
+
+
+def _entry(kind: RepoType, name: str, revision: str | None) -> str:
+    return f"{kind}:{name}@{revision or 'main'}"
+
+
+def _look_up(kind: RepoType, name: str, revision: str | None) -> str:
+    from pathlib import Path
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        # The snapshot's folder is named after its commit, and offline the Hub client answers from its cache.
+        folder = snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=["config.json", "README.md"])
+    except Exception as error:  # the client raises its own, its HTTP library's and built-in errors
+        cause = str(error).strip().splitlines()[0]
+        raise TonError(
+            f"The {kind} `{name}` is not a folder in the project, and the Hugging Face Hub did not give it: {cause}\n"
+            f"Check the name and the revision. A private {kind} needs `hf auth login`."
+        ) from error
+    return Path(folder).name

@@ -1,0 +1,1 @@
+"""The thoughts stage: reverse thinking."""

@@ -1,0 +1,110 @@
+"""Reverse thinking: the base model sees the image, the question and the answer, and writes the thought between."""
+
+import functools
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from ton_pipeline.dataset.examples import Example, training_examples
+from ton_pipeline.engines.interface import Engine, Request
+from ton_pipeline.engines.local import local_engine
+from ton_pipeline.engines.vllm_offline import VllmEngine
+from ton_pipeline.errors import TonError
+from ton_pipeline.experiment.schema import Thoughts
+from ton_pipeline.hashing import digest
+from ton_pipeline.job import Figures, Job
+from ton_pipeline.models.loading import ModelSource
+from ton_pipeline.models.prompter import Prompt, Prompter
+from ton_pipeline.prompts import template
+from ton_pipeline.store.shards import in_shards
+from ton_pipeline.store.tables import Record, write_table
+from ton_pipeline.thoughts.quality import fault_of
+
+SHARD = {"vllm": 1024, "transformers": 32}
+Task = tuple[Example, Prompt]
+
+
+def run(job: Job) -> Figures:
+    settings, source = job.section(Thoughts), ModelSource(job)
+    examples = training_examples(job)
+    results = {example.example_id: _own_thought(example, source.prompter) for example in examples if example.thought}
+    figures = _write_missing(job, source, [example for example in examples if not example.thought], results)
+
+    records = [{"example_id": example.example_id, **results[example.example_id]} for example in examples]
+    kept = [record for record in records if not record["fault"]]
+    rejects = [{"source_row": r["example_id"], "reason": f"thought {r['fault']}"} for r in records if r["fault"]]
+    if not kept or len(rejects) > settings.max_rejected * len(records):
+        causes = Counter(record["fault"] for record in records if record["fault"])
+        raise TonError(
+            f"{len(rejects)} of {len(records)} examples got no usable thought "
+            f"({', '.join(f'{cause}: {count}' for cause, count in causes.most_common())}). "
+            "Raise `thoughts.max_tokens` for truncated ones, or `thoughts.attempts` or `thoughts.max_rejected`."
+        )
+    write_table(job.out, "thoughts", kept)
+    write_table(job.out, "rejects", rejects)
+    generated = sum(record["origin"] == "reverse" for record in kept)
+    return {"thoughts": len(kept), "by_reverse_thinking": generated, "rejected": len(rejects), **figures}
+
+
+def reverse_think(engine: Engine, prompter: Prompter, tasks: Sequence[Task], settings: Thoughts) -> list[Record]:
+    """A thought for each task, or the fault of its last attempt."""
+    results: dict[int, Record] = {}
+    pending = list(range(len(tasks)))
+    for attempt in range(settings.attempts if settings.temperature else 1):
+        seeds = [int(digest(settings.seed, tasks[index][0].example_id, attempt)[:7], 16) for index in pending]
+        requests = [Request(tasks[index][1], seed) for index, seed in zip(pending, seeds, strict=True)]
+        generations = engine.generate(requests, settings.max_tokens, settings.temperature)
+        for index, generation in zip(pending, generations, strict=True):
+            thought = prompter.decode(generation.ids).strip()
+            fault = fault_of(thought, tasks[index][0].answer, truncated=generation.truncated, control=prompter.control)
+            results[index] = {"thought": thought, "origin": "reverse", "fault": fault}
+        if not (pending := [index for index in pending if results[index]["fault"]]):
+            break
+    return [results[index] for index in range(len(tasks))]
+
+
+def _own_thought(example: Example, prompter: Prompter) -> Record:
+    assert example.thought is not None
+    fault = "holds a tag" if prompter.control.search(example.thought) else None
+    return {"thought": example.thought, "origin": "source", "fault": fault}
+
+
+def _write_missing(job: Job, source: ModelSource, examples: list[Example], results: dict[str, Record]) -> Figures:
+    """Adds to `results`. The engine starts only if some example is in no earlier shard."""
+    settings, prompter = job.section(Thoughts), source.prompter
+    wording = template(job.project, settings.template)
+    room = prompter.config.get_text_config().max_position_embeddings - settings.max_tokens
+    tasks: dict[str, Task] = {}
+    for example in sorted(examples, key=lambda example: example.images):  # questions on one image share its prefill
+        prompt = prompter.prompt(example, wording)
+        if len(prompt.ids) > room:
+            results[example.example_id] = {"fault": "has no room in the model's context"}
+        else:
+            tasks[digest(example.example_id, example.answer, prompt.text)] = (example, prompt)
+    figures: Figures = {"engine": settings.engine}
+
+    with ExitStack() as stack:
+
+        @functools.cache
+        def engine() -> Engine:
+            if settings.engine != "vllm":
+                return local_engine(source)
+            context = max(len(prompt.ids) for _, prompt in tasks.values()) + settings.max_tokens
+            images = max(len(prompt.images) for _, prompt in tasks.values())
+            python = job.placement.get("python") or sys.executable
+            vllm = VllmEngine(python, source.folder, prompter, source.precision, context, images)
+            stack.callback(vllm.close)
+            figures["vllm_version"] = vllm.version
+            return vllm
+
+        sampling = settings.model_dump(exclude={"max_rejected", "template"})
+        written = in_shards(
+            job.project.cache / "thoughts" / digest(source.identity(), sampling, job.params["version"]),
+            tasks,
+            lambda shard: reverse_think(engine(), prompter, shard, settings),
+            SHARD[settings.engine],
+            functools.partial(job.progress, "thoughts"),
+        )
+    results |= {example.example_id: written[key] for key, (example, _) in tasks.items()}
+    return figures

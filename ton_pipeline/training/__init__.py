@@ -1,0 +1,1 @@
+"""The sft and grpo stages, over TRL's trainers."""

@@ -1,0 +1,116 @@
+"""TRL's GRPO trainer, with each image, prompt and distinct token computed once.
+
+TRL keeps the optimizer loop and the loss. This class makes the rollouts and supplies the log-probabilities.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.utils import use_adapter
+
+from ton_pipeline.engines.embedded import EmbeddedEngine
+from ton_pipeline.engines.interface import Engine, Generation, Request
+from ton_pipeline.hashing import digest
+from ton_pipeline.models.packed import PackedModel
+from ton_pipeline.training.groups import Group, Task
+from ton_pipeline.training.setup import generating
+
+
+def _unused_reward(**_: Any) -> list[float]:
+    raise AssertionError("TRL asks for a reward function, but rewards come from the judge")
+
+
+class PackedGrpoTrainer(GRPOTrainer):
+    def __init__(
+        self,
+        model: Any,
+        packed: PackedModel,
+        tasks: Sequence[Task],
+        order: list[int],
+        args: GRPOConfig,
+        judge: Callable[[int, Task, list[Generation]], Group],
+    ) -> None:
+        # TRL builds a full-tuning reference with the policy's attention, so that too is ours.
+        dataset = Dataset.from_dict({"place": range(len(order)), "row": order})
+        super().__init__(model, _unused_reward, args, train_dataset=dataset, processing_class=packed.prompter.processor)
+        self.packed, self.tasks, self.judge = packed, tasks, judge
+        self.engine: Engine = EmbeddedEngine(packed)
+        self._passes: list[list[Group]] = []
+        self._reference = None
+        if self.ref_model is not None:
+            self._reference = PackedModel(self.accelerator.unwrap_model(self.ref_model), packed.prompter, packed.cache)
+            self._reference.pixels = packed.pixels
+
+    def _prepare_inputs(self, generation_batch: Any) -> Any:
+        """The groups of the next pass. TRL hands every pass of a step the same batch, with each row G times."""
+        if not self._passes:
+            groups = self._roll_out(generation_batch[:: self.num_generations])
+            size = self.args.per_device_train_batch_size // self.num_generations
+            self._passes = [groups[start : start + size] for start in range(0, len(groups), size)]
+        return self._passes.pop(0)
+
+    def _roll_out(self, batch: list[dict[str, int]]) -> list[Group]:
+        size, tasks = self.num_generations, [self.tasks[item["row"]] for item in batch]
+        requests = [
+            Request(task.prompt, int(digest(self.args.seed, item["place"], sample)[:7], 16))
+            for task, item in zip(tasks, batch, strict=True)
+            for sample in range(size)
+        ]
+        with generating(self.packed.model), self.accelerator.autocast():
+            generations = self.engine.generate(requests, self.max_completion_length, self.temperature)
+        step = self.state.global_step + 1
+        return [self.judge(step, task, generations[i * size : (i + 1) * size]) for i, task in enumerate(tasks)]
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        groups: list[Group] = inputs
+        device, scaled = self.accelerator.device, self.scale_rewards == "group"
+        completions = [torch.tensor(ids) for group in groups for ids in group.completions]
+        ids_BC = pad_sequence(completions, batch_first=True).to(device)
+        mask_BC = pad_sequence([torch.ones_like(ids) for ids in completions], batch_first=True).to(device)
+        batch = {
+            "prompt_ids": ids_BC[:, :0],
+            "prompt_mask": mask_BC[:, :0],
+            "completion_ids": ids_BC,
+            "completion_mask": mask_BC,
+            "advantages": torch.tensor([a for group in groups for a in group.advantages(scaled=scaled)], device=device),
+        }
+        if self.beta:
+            batch["ref_per_token_logps"] = self._reference_log_probs(groups)
+        loss = self._compute_loss(lambda: self._log_probs(self.packed, model, groups), batch)
+        del self._metrics["train"]["entropy"]  # it was not computed
+        return loss
+
+    def _get_per_token_logps_and_entropies(self, model: Any, *_: Any, **__: Any) -> tuple[Tensor, Tensor, None]:
+        """`model` is the scorer that `compute_loss` hands to TRL's loss."""
+        log_probs_BC = model()
+        return log_probs_BC, torch.zeros_like(log_probs_BC), None
+
+    @torch.no_grad()
+    def _reference_log_probs(self, groups: list[Group]) -> Tensor:
+        if self._reference is not None:
+            return self._log_probs(self._reference, self.ref_model, groups)
+        model = self.accelerator.unwrap_model(self.model)
+        with use_adapter(model, "ref" if "ref" in model.peft_config else None):
+            return self._log_probs(self.packed, self.model, groups)
+
+    def _log_probs(self, packed: PackedModel, wrapped: Any, groups: list[Group]) -> Tensor:
+        """[B, C]. Without a KL term a flat group has no gradient: it gets zeros, and stays in the loss's denominator."""
+        rows = [(group.prompt, ids) for group in groups for ids in group.completions]
+        needed = [bool(self.beta) or not group.flat for group in groups for _ in group.completions]
+        needed[0] = needed[0] or not any(needed)  # the backward pass needs something to run through
+        with self.accelerator.autocast():
+            scored = packed.log_probs(
+                wrapped, [r for r, keep in zip(rows, needed, strict=True) if keep], self.temperature
+            )
+        pending = iter(scored)
+        filled = [
+            next(pending) if keep else scored[0].new_zeros(len(row[1])) for row, keep in zip(rows, needed, strict=True)
+        ]
+        return pad_sequence(filled, batch_first=True)

@@ -1,0 +1,65 @@
+# What the warehouse's tables and columns mean. `table.column` overrides a column's general meaning.
+tables:
+  examples: One row for each example, with its source's own columns.
+  rejects: Rows and examples that a stage set aside.
+  thoughts: The thought of each training example, before dropout.
+  training_steps: One row for each optimizer step of SFT and GRPO.
+  rollouts: Every completion that GRPO sampled.
+  predictions: Each checkpoint's greedy completion for each held-out example and mode, scored.
+  artifacts: The lineage of every output that the other tables were built from.
+  skip_stats: Accuracy, skip rate and tokens of each checkpoint, split and mode.
+  split_overlap: Images of a held-out split that are also in train.
+columns:
+  experiment: The experiment's name.
+  arm: The arm. NULL for a stage that all arms share.
+  seed: The training seed. NULL for a stage that all seeds share.
+  stage: The stage's name.
+  example_id: A hash of the example's pixels and question.
+  split: train, validation, test, or the name of an out-of-domain split.
+  question: The question, without image markers.
+  answer: The gold answer, as typed.
+  kind: How the answer is matched.
+  thought: The text of the think block.
+  examples.thought: The thought that the source brought, if any.
+  image_hash: The image's pixel hash, and its name under .ton/store/images. Of several images, the first.
+  images: The hashes of all the example's images.
+  source_row: Where the row is in its source.
+  rejects.source_row: Where the row is in its source. After the dataset stage, its example_id.
+  reason: Why it was set aside.
+  origin: source, or reverse for one that the base model wrote.
+  step: The optimizer step, from 1.
+  loss: The training loss.
+  reward: Format plus outcome, plus any bonus.
+  kl: The KL estimate against the model that GRPO started from. NULL where beta is 0.
+  skip_rate: The share of skips, from 0 to 1.
+  mean_tokens: The mean of completion tokens, the end token included.
+  accuracy: The share of strictly correct answers.
+  accuracy_low: The lower end of the accuracy's 95% interval, allowing for questions that share an image.
+  accuracy_high: The upper end of that interval.
+  accuracy_paper: The share of answers that the paper's scorer accepts.
+  format_rate: The share of well-formed completions.
+  truncated_rate: The share of completions that hit the token limit.
+  flat_group_rate: The share of groups with no reward spread.
+  seconds: Wall time.
+  completion: The model's text, without the end token.
+  skipped: Well-formed, with a blank think block.
+  correct: The one answer block matches the gold answer.
+  correct_paper: The paper's scorer accepts it.
+  correct_type: For an action, its type is right. Otherwise NULL.
+  format_ok: One think block, then one answer block, and nothing else.
+  truncated: It hit the token limit.
+  prompt_tokens: Prompt tokens, the image's included.
+  completion_tokens: Completion tokens, forced ones and the end token included.
+  checkpoint: base, sft or grpo.
+  mode: auto (the model chooses), think or skip (forced), or direct (the base model asked for the answer alone).
+  p_skip: The probability of the empty think block, given the opening tag.
+  mean_p_skip: The skip rate that sampling would give. skip_rate is greedy decoding's.
+  n: The number of examples.
+  asset: The Dagster asset.
+  key: The hash of the stage, its parameters and its parents' content.
+  folder: Where the output is, from the project's root.
+  parameters: Every setting that the output depends on.
+  parents: The key and content hash of each input.
+  engine: What generated the text, if the stage generates any.
+  libraries: The versions that made it.
+  created: When it was made, in UTC.
