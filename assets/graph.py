@@ -62,7 +62,7 @@ def _stage_asset(plan: Plan, node: Node, observer: Observer | None) -> dg.Assets
         check_specs=checks.specs(node, spec.key),
         required_resource_keys={"publisher"},
     )
-    def stage(context: dg.AssetExecutionContext) -> Any:
+    def stage(context: dg.AssetExecutionContext) -> Iterator[dg.MaterializeResult[Any]]:
         reporter = Reporter(context, node.asset, observer)
         try:
             for warning in preflight([] if Outputs(plan.project).find(node) else [node]):
@@ -71,7 +71,7 @@ def _stage_asset(plan: Plan, node: Node, observer: Observer | None) -> dg.Assets
         except TonError as error:
             raise dg.Failure(str(error), allow_retries=False) from None
         reporter.finished(computed=computed)
-        return dg.MaterializeResult(
+        yield dg.MaterializeResult(
             asset_key=spec.key,
             data_version=dg.DataVersion(artifact.content),
             metadata={"computed": computed, **previews.metadata(plan.project, node, artifact)},

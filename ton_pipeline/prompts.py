@@ -38,9 +38,8 @@ def reverse_thinking_prompt(example: Example, frame: Frame) -> str:
     """The only prompt that holds the gold answer."""
     answer = answer_in_frame(example.kind, example.answer, frame)
     return (
-        f"Question: {_task(example, frame)}\nAnswer: {answer}\n"
-        "In one or two short sentences, describe what you see in the image and how it leads to this answer. "
-        "Write as if you had not been told the answer."
+        f"Hint: the answer is {answer}. Without mentioning the hint, reason from the image in a few concise, "
+        f"complete sentences.\n{_task(example, frame)}"
     )
 
 

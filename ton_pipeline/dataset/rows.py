@@ -47,11 +47,15 @@ class Context:
     """Only some rows are wanted."""
     commits: dict[str, str] = field(default_factory=dict)
 
-    def download(self, path: Path, what: str, address: str) -> Path:
-        """`path`, if the user has put the download there."""
-        if not path.exists():
-            raise TonError(f"dataset: {what} is missing. Download {address} so that {path} exists, or set `path`.")
-        return path
+    def require(self, *downloads: tuple[Path, str]) -> None:
+        """Stops unless the user has put each download, given by its path and its address, in its place."""
+        missing = [
+            f"\n  Download {address}\n    so that this exists: {path}"
+            for path, address in downloads
+            if not path.exists()
+        ]
+        if missing:
+            raise TonError(f"The data is not there yet. Point `path` to your copy, or fetch it.{''.join(missing)}")
 
 
 def split_name(written: object) -> str:

@@ -39,7 +39,7 @@ def load_experiments(project: Project, file: Path) -> list[Experiment]:
 
 
 def _part(project: Project, whole: str, name: str, part: object) -> Experiment:
-    """Another experiment or recipe, with some keys overridden and only some of its arms."""
+    """Another experiment or recipe, with some keys overridden. `arms` picks from its arms, or replaces them."""
     files = recipes() | project.own_experiments()
     parent = str(part.get("extends")) if isinstance(part, dict) else ""
     if not isinstance(part, dict) or parent not in files:
@@ -52,6 +52,8 @@ def _part(project: Project, whole: str, name: str, part: object) -> Experiment:
             for arm in set(wanted) - set(arms):
                 raise TonError(f"arms: there is no arm `{arm}`. {suggest(arm, arms)}")
             content["arms"] = {arm: arms[arm] for arm in wanted}
+        elif "arms" in override:
+            content["arms"] = override.pop("arms")
         return _resolve(f"{whole}-{name}", _override(content, override))
     except TonError as error:
         raise TonError(f"parts.{name}, which extends {parent}: {error}") from error

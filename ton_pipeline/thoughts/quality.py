@@ -9,6 +9,7 @@ _LEAK = re.compile(
     rf"\b(?:{_TOLD}|ground[- ]truth|gold|reference|your) (?:correct |final )?(?:answer|solution)\b"
     rf"|\b(?:answer|solution) (?:is |was |that was |you |has been )?(?:{_TOLD}|gave)\b"
     r"|\b(?:i|we)(?: am| are| was| were| have been| had(?: not)? been|'m|'re) told\b"
+    r"|\b(?:the|your|this|given) hint\b(?! text| of)|^hint:"
     r"|\b(?:justify|according to|since|because|given that|as) the (?:correct )?answer\b",
     re.IGNORECASE,
 )

@@ -9,6 +9,10 @@ tables:
   artifacts: The lineage of every output that the other tables were built from.
   skip_stats: Accuracy, skip rate and tokens of each checkpoint, split and mode.
   split_overlap: Images of a held-out split that are also in train.
+  navigation_steps: The predictions on AITZ, with each step's place in its episode.
+  navigation_stats: The AITZ metrics of each checkpoint, split, mode and domain.
+  paper_table2: The paper's Table 2 beside the results of the recipe paper-table2, averaged over seeds.
+  paper_table3: The paper's Table 3 beside the results of the recipe paper-table3, averaged over seeds.
 columns:
   experiment: The experiment's name.
   arm: The arm. NULL for a stage that all arms share.
@@ -63,3 +67,22 @@ columns:
   engine: What generated the text, if the stage generates any.
   libraries: The versions that made it.
   created: When it was made, in UTC.
+  domain: The AITZ domain.
+  episode: The AITZ episode.
+  episode_step: The step's number in its episode, from 0.
+  episode_length: The steps in the episode.
+  type_accuracy: The share of actions of the right type. Each direction of scrolling is a type.
+  episodes: The number of episodes that have all their steps. The next three columns are over these.
+  episode_success: The share of episodes with every step exact.
+  goal_progress: The mean share of an episode that comes before its first wrong step.
+  tokens_per_task: The mean of an episode's completion tokens.
+  task: The task and the model's size.
+  model: The model's size.
+  method: The paper's name for the row.
+  published_accuracy: The paper's accuracy, from 0 to 1.
+  published_type_accuracy: The paper's type accuracy.
+  accuracy_paper_train: Paper-style accuracy on the training subset, which the paper's appendix says it tests GeoQA on.
+  published_minutes: The paper's GRPO time, on 8 H20 GPUs.
+  grpo_minutes: Our GRPO time, on whatever ran it.
+  published_length: The paper's length. Its unit is not stated, and some values are probably characters.
+  final_tokens: Mean completion tokens over the last tenth of GRPO. For the baseline, on the test split.

@@ -25,7 +25,7 @@ SPLITS = {"val": "test", "valA": "test", "valB": "cogent_b"}
 def read(options: Clevr, context: Context) -> Iterator[Row]:
     name = "CLEVR_CoGenT_v1.0" if "cogent" in options.path.lower() else "CLEVR_v1.0"
     root = context.project.path(options.path)
-    context.download(root / "images", name, ADDRESS.format(name=name))
+    context.require((root / "images", ADDRESS.format(name=name)))
     if {"items", *ATTRIBUTES} & set(options.questions):
         for file in _files(root, "scenes"):
             with published(file) as content:

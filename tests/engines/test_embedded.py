@@ -1,0 +1,95 @@
+import json
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import example, model_source
+from tests.tiny_models import FAMILIES
+from ton_pipeline.engines import kv_cache
+from ton_pipeline.engines.interface import Request
+from ton_pipeline.engines.local import local_engine
+from ton_pipeline.engines.plain import PlainEngine
+from ton_pipeline.prompts import think_prompt
+
+
+def prompts(source, folder):
+    examples = [
+        example(folder, 0),
+        example(folder, 0, "How many of them are red?"),
+        example(folder, 1, size=(112, 56)),
+        example(folder, 2, "Which?", size=(56, 112), images=2),
+    ]
+    return [source.prompter.prompt(each, think_prompt) for each in examples]
+
+
+def with_generation_config(folder, copy, **fields):
+    file = shutil.copytree(folder, copy) / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+    return copy
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_equals_transformers_generate_in_every_mode(project, tiny, family, monkeypatch):
+    monkeypatch.setattr(kv_cache, "FIRST_COLUMNS", 4)  # so that the cache must grow
+    source = model_source(project, tiny(family))
+    forcing = source.prompter.forcing
+    short = source.prompter.target("3")  # ends early, so that rows move
+    modes = [(short, ()), ((), ()), (forcing.opening, forcing.blank), (forcing.skip, ())]
+    requests = [Request(prompt, 0, *mode) for prompt in prompts(source, project.root) for mode in modes]
+    ours = local_engine(source).generate(requests, 32, 0)
+    plain = PlainEngine(source.load(), source.prompter).generate(requests, 32, 0)
+    assert len({generation.ids for generation in plain}) > 8
+    assert [(g.ids, g.truncated) for g in ours] == [(g.ids, g.truncated) for g in plain]
+    for mine, theirs in zip(ours, plain, strict=True):
+        assert mine.forced_log_probs == pytest.approx(theirs.forced_log_probs, abs=1e-4)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_completions_do_not_depend_on_the_batch(project, tiny, family, temperature):
+    source = model_source(project, tiny(family))
+    engine = local_engine(source)
+    requests = [Request(prompt, seed) for prompt in prompts(source, project.root) for seed in range(2)]
+    alone = [engine.generate([request], 12, temperature)[0] for request in requests]
+    assert engine.generate(requests, 12, temperature) == alone
+
+
+def test_samples_follow_the_models_distribution_and_never_an_image_token(project, tiny):
+    source = model_source(project, tiny("qwen2_5_vl"))
+    engine, prompt, image = local_engine(source), prompts(source, project.root)[0], source.prompter.image_id
+    head = engine.model.model.lm_head
+    head.bias = torch.nn.Parameter(torch.zeros(head.out_features).index_fill(0, torch.tensor([image, 7]), 3))
+    tokens = [token for token in range(head.out_features) if token != image]
+    with torch.no_grad():
+        expected = torch.cat(engine.model.log_probs(engine.model.model, [(prompt, (t,)) for t in tokens], 0.7)).softmax(
+            0
+        )
+    counts = Counter(g.ids[0] for g in engine.generate([Request(prompt, seed) for seed in range(4000)], 1, 0.7))
+    assert image not in counts
+    assert expected.max() > 0.1
+    assert torch.tensor([counts[token] / 4000 for token in tokens]) == pytest.approx(expected, abs=0.025)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "llava"])
+def test_a_models_own_generation_config_changes_nothing(project, tiny, family):
+    fields = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "do_sample": True, "top_k": 1, "temperature": 1e-6}
+    results = []
+    for folder in (tiny(family), with_generation_config(tiny(family), project.root / "copy", **fields)):
+        source = model_source(project, folder)
+        engine, prompt = local_engine(source), prompts(source, project.root)[0]
+        sampled = engine.generate([Request(prompt, seed) for seed in range(8)], 8, 1.0)
+        assert len({generation.ids for generation in sampled}) == 8
+        results.append((engine.generate([Request(prompt)], 64, 0), sampled))
+    assert results[0] == results[1]
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=20))
+def test_arranged_rows_never_overwrite_a_row_that_is_read(parents):
+    order = kv_cache.arrange(parents)
+    arranged = [parents[child] for child in order]
+    assert sorted(order) == list(range(len(parents)))
+    assert not {row for row, parent in enumerate(arranged) if row != parent} & set(arranged)

@@ -1,0 +1,131 @@
+import csv
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from PIL import Image
+
+from ton_pipeline.dataset.examples import Example, read_examples
+from ton_pipeline.job import Job
+from ton_pipeline.pipeline.materialize import materialize
+from ton_pipeline.pipeline.outputs import Outputs
+from ton_pipeline.pipeline.plan import plan_project
+from ton_pipeline.pipeline.status import status_of
+from ton_pipeline.store.tables import read_table
+from ton_pipeline.warehouse.build import publish
+from ton_pipeline.warehouse.query import query
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT.parent / "shared" / "data"
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real data sets are not in ../shared/data")
+SKIP = "<think>\n\n</think>"
+TON = str(Path(sys.executable).with_name("ton"))
+
+
+def picture(seed, size=(32, 32)):
+    return Image.frombytes("RGB", size, random.Random(seed).randbytes(3 * size[0] * size[1]))
+
+
+def save_pictures(folder, count, size=(32, 32)):
+    folder.mkdir(parents=True, exist_ok=True)
+    for index in range(count):
+        picture(index, size).save(folder / f"{index}.png")
+
+
+def example(folder, seed, question="How many?", answer="3", size=(56, 56), images=1, kind="number"):
+    paths = [folder / f"{seed}-{index}-{size[0]}x{size[1]}.png" for index in range(images)]
+    for path in paths:
+        picture(path.name, size).save(path)
+    return Example(f"e{seed}", "train", tuple(paths), question, answer, kind)
+
+
+def write_csv(file, rows, **options):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("w", newline="", encoding="utf-8") as out:
+        csv.writer(out, **options).writerows(rows)
+
+
+def write_experiment(project, content, name="exp"):
+    file = project.root / "experiments" / f"{name}.yaml"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(content if isinstance(content, str) else yaml.safe_dump(content, sort_keys=False))
+    return file
+
+
+def tiny_experiment(project, model, **overrides):
+    """Twelve rows with thoughts of their own, and a step or two of each training stage."""
+    save_pictures(project.root / "data", 12)
+    rows = [(f"{i}.png", "How many?", i % 3, f"I see {i % 3}.", "train" if i < 9 else "test") for i in range(12)]
+    write_csv(project.root / "data" / "t.csv", [("image", "question", "answer", "thought", "split"), *rows])
+    return {
+        "model": str(model),
+        "image": {"max_pixels": 4096},
+        "dataset": {"source": "table", "path": "data/t.csv", "kind": "number"},
+        "corpus": {"dropout": 0.5},
+        "sft": {"steps": 2, "batch_size": 4},
+        "grpo": {"steps": 2, "prompts_per_step": 2, "generations": 2, "max_tokens": 12, "min_format_rate": 0},
+        "evaluate": {"max_tokens": 32},
+        **overrides,
+    }
+
+
+def nodes(project, name="exp"):
+    plan = plan_project(project)
+    assert name not in plan.broken, plan.broken[name]
+    return plan.nodes[name]
+
+
+def run(project, name="exp", stages=None, events=None):
+    """Materializes in this process, and returns the assets that were computed."""
+    report = (events if events is not None else []).append
+    wanted = [node for node in nodes(project, name) if stages is None or node.stage in stages]
+    computed = [node.asset for node in wanted if materialize(project, node, report, isolate=False)[1]]
+    publish(plan_project(project))
+    return computed
+
+
+def artifact(project, stage, name="exp"):
+    return Outputs(project).find(next(node for node in nodes(project, name) if node.stage == stage))
+
+
+def states(project, name="exp"):
+    outputs = Outputs(project)
+    return {node.asset: status_of(node, outputs) for node in nodes(project, name)}
+
+
+def not_fresh(project, name="exp"):
+    return {asset.rsplit("/", 1)[1] for asset, status in states(project, name).items() if status.state != "fresh"}
+
+
+def ingest(project, **dataset):
+    """The examples and the rejects of a `dataset` section."""
+    write_experiment(project, {"model": "some/model", "dataset": dataset})
+    found, _ = materialize(project, nodes(project)[0], lambda event: None)
+    return read_examples(project, found.folder), read_table(found.folder, "rejects")
+
+
+def sql(project, text):
+    return query(project, text).rows
+
+
+def ton(project, *arguments, check=True, env=None):
+    done = subprocess.run([TON, *map(str, arguments)], cwd=project.root, capture_output=True, text=True, env=env)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def model_source(project, folder, max_pixels=12544, coordinates="auto", precision="float32"):
+    from ton_pipeline.models.loading import ModelSource
+
+    params = {
+        "model": str(folder),
+        "model_files": str(folder),
+        "precision": precision,
+        "image": {"max_pixels": max_pixels},
+        "prompt": {"coordinates": coordinates},
+    }
+    return ModelSource(Job(project, params, {}, project.root, lambda event: None))

@@ -1,0 +1,109 @@
+"""Tiny models of each family, with the real model and processor classes."""
+
+import functools
+import random
+import shutil
+import string
+
+import torch
+import transformers
+
+from tests.helpers import example, model_source
+from ton_pipeline.bench.random_qwen import byte_vocabulary, chat_template, save_random_qwen
+from ton_pipeline.project import Project
+
+FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl"]
+SAYS = "I see some shapes."
+TEXT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def builder(root):
+    @functools.cache
+    def build(family):
+        folder = root / family
+        if family == "talking":
+            return _talking(shutil.copytree(build("qwen2_5_vl"), folder))
+        if family.startswith("qwen"):
+            save_random_qwen(folder, family)
+        else:
+            {"smolvlm": _smolvlm, "llava": _llava}[family](folder)
+        # At their initial scale, attention is almost uniform and would hide wrong positions.
+        model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+        for name, weight in model.named_parameters():
+            if weight.ndim == 2 and ("_proj" in name or "lm_head" in name):
+                weight.data = weight.data * 8
+        model.save_pretrained(folder)
+        return folder
+
+    return build
+
+
+def _tokenizer(special):
+    merges = [("Ġ", "<"), ("<", "/"), (">", "<")]
+    return transformers.GPT2Tokenizer(
+        vocab=byte_vocabulary(merges),
+        merges=merges,
+        eos_token="<end_of_utterance>",
+        pad_token="<pad>",
+        extra_special_tokens=["<|im_start|>", "<image>", *special],
+    )
+
+
+def _save(folder, processor, model_type, **config):
+    tokenizer = processor.tokenizer
+    ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
+    text = {**TEXT, **ids, "model_type": "llama", "num_key_value_heads": 2, "vocab_size": len(tokenizer)}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, text_config=text, **config)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    processor.save_pretrained(folder)
+
+
+def _smolvlm(folder):
+    tokenizer = _tokenizer(["<fake_token_around_image>", "<global-img>"])
+    processor = transformers.Idefics3Processor(
+        transformers.Idefics3ImageProcessor(), tokenizer, image_seq_len=4, chat_template=chat_template("smolvlm")
+    )
+    _save(
+        folder,
+        processor,
+        "idefics3",
+        vision_config={**VISION, "image_size": 64, "patch_size": 16},
+        scale_factor=2,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+
+
+def _llava(folder):
+    """A family with no fast path."""
+    tokenizer = _tokenizer([])
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+    processor = transformers.LlavaProcessor(
+        images,
+        tokenizer,
+        patch_size=16,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=chat_template("smolvlm"),
+    )
+    vision = {**VISION, "model_type": "clip_vision_model", "image_size": 32, "patch_size": 16}
+    _save(
+        folder, processor, "llava", vision_config=vision, image_token_index=tokenizer.convert_tokens_to_ids("<image>")
+    )
+
+
+def _talking(folder):
+    """Trained to reply with one sentence to anything, so that its reverse thoughts pass the filter."""
+    source, rng = model_source(Project(folder.parent), folder), random.Random(0)
+    model = source.load()
+    packed, optimizer = source.packed(model), torch.optim.Adam(model.parameters(), 5e-3)
+    for _ in range(100):
+        texts = ["".join(rng.choices(string.printable, k=rng.randint(5, 200))) for _ in range(2)]
+        prompts = [source.prompter.prompt(example(folder.parent, 0), lambda *_, text=text: text) for text in texts]
+        optimizer.zero_grad()
+        (-torch.cat(packed.log_probs(model, [(p, source.prompter.target(SAYS)) for p in prompts])).mean()).backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+    return folder

@@ -1,0 +1,179 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.helpers import SKIP, artifact, nodes, run, sql, tiny_experiment, write_experiment
+from ton_pipeline.errors import TonError
+from ton_pipeline.experiment.schema import Tuning
+from ton_pipeline.job import Job
+from ton_pipeline.models.loading import ModelSource
+from ton_pipeline.models.prompter import Prompter
+from ton_pipeline.pipeline.outputs import Outputs
+from ton_pipeline.training import setup
+from ton_pipeline.training.sft import training_rows
+
+BEFORE_SFT = ("dataset", "thoughts", "corpus")
+LEARNS = {
+    "sft": {"steps": 120, "batch_size": 2, "learning_rate": 0.01},
+    "grpo": {"steps": 3, "prompts_per_step": 2, "generations": 8, "max_tokens": 60, "learning_rate": 0.001},
+    "evaluate": {"max_tokens": 60},
+}
+
+
+def job_of(project, stage, events=None):
+    outputs, node = Outputs(project), next(node for node in nodes(project) if node.stage == stage)
+    inputs = {name: outputs.find(parent).folder for name, parent in node.parents.items()}
+    return Job(project, outputs.params(node), inputs, project.root, (events if events is not None else []).append)
+
+
+def sft_rows(project, events=None):
+    run(project, stages=BEFORE_SFT)
+    job = job_of(project, "sft", events)
+    prompter = ModelSource(job).prompter
+    return prompter, *training_rows(job, prompter)
+
+
+def test_labels_are_exactly_the_target_and_the_end_token_even_when_pad_is_eos(project, tiny):
+    model = shutil.copytree(tiny("qwen2_5_vl"), project.root / "model")
+    file = model / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"pad_token": "<|im_end|>"}))
+    write_experiment(project, tiny_experiment(project, model))
+    prompter, rows, dropped, _ = sft_rows(project)
+    assert prompter.tokenizer.pad_token_id == prompter.tokenizer.eos_token_id
+    assert set(dropped) == {True, False}
+    source = ModelSource(job_of(project, "sft"))
+    weights = source.load()
+    for (_, target), skip, scored in zip(rows, dropped, source.packed(weights).log_probs(weights, rows), strict=True):
+        forms = [f"{SKIP if skip else f'<think>I see {n}.</think>'}<answer>{n}</answer><|im_end|>" for n in range(3)]
+        assert prompter.tokenizer.decode(target) in forms
+        assert len(scored) == len(target)
+        assert (scored < 0).all()
+
+
+def test_a_large_image_and_a_long_thought_lose_nothing(project, tiny):
+    experiment = tiny_experiment(project, tiny("qwen2_5_vl"), corpus={"dropout": 0})
+    experiment["image"] = {"min_pixels": 840**2, "max_pixels": 840**2 + 60_000}
+    write_experiment(project, experiment)
+    prompter, rows, _, rejects = sft_rows(project)
+    assert not rejects
+    assert all(len(prompt.ids) + len(target) > 1024 for prompt, target in rows)
+    assert all(prompter.tokenizer.decode(target).endswith("</answer><|im_end|>") for _, target in rows)
+
+
+def test_an_overlong_example_is_rejected_and_counted(project, tiny):
+    write_experiment(
+        project,
+        tiny_experiment(project, tiny("qwen2_5_vl"), corpus={"dropout": 0}, sft={"steps": 1, "max_tokens": 400}),
+    )
+    table, events = project.root / "data" / "t.csv", []
+    table.write_text(table.read_text().replace("I see 0.", "Long. " * 100, 1))
+    run(project, stages=(*BEFORE_SFT, "sft"), events=events)
+    assert sql(project, "select stage, reason like '%over the limit of 400' from rejects") == [("sft", True)]
+    assert any("1 of 9 examples are over 400 tokens" in event.text for event in events)
+
+
+def test_every_stage_sees_the_same_prompt_ids(project, tiny, monkeypatch):
+    write_experiment(
+        project,
+        tiny_experiment(project, tiny("qwen2_5_vl"), evaluate={"splits": ["train"], "max_tokens": 4, "direct": False}),
+    )
+    build, seen = Prompter.prompt, {}
+
+    def spy(self, example, wording):
+        prompt = build(self, example, wording)
+        seen[stage].add((example.example_id, prompt.ids))
+        return prompt
+
+    run(project, stages=BEFORE_SFT)
+    monkeypatch.setattr(Prompter, "prompt", spy)
+    for stage in ("sft", "grpo", "predictions"):
+        seen[stage] = set()
+        run(project, stages=[stage])
+    assert set() < seen["grpo"] <= seen["sft"] == seen["predictions"]
+
+
+def test_grpo_refuses_an_sft_model_without_the_format(project, tiny):
+    write_experiment(project, tiny_experiment(project, tiny("qwen2_5_vl"), grpo={"prompts_per_step": 2}))
+    with pytest.raises(TonError, match="well-formed on 0%"):
+        run(project)
+
+
+def test_grpo_refuses_more_prompts_a_step_than_there_are(project, tiny):
+    write_experiment(project, tiny_experiment(project, tiny("qwen2_5_vl"), sft=None, grpo={"prompts_per_step": 10}))
+    with pytest.raises(TonError, match="only 9 training examples"):
+        run(project)
+
+
+def test_grpo_continues_the_sft_adapter_with_it_as_the_reference(project, tiny):
+    write_experiment(project, tiny_experiment(project, tiny("qwen2_5_vl"), **LEARNS))
+    run(project)
+    source, ids = ModelSource(job_of(project, "grpo")), torch.arange(20)[None]
+    start = setup.trainable_model(source, "sft", Tuning(), 0)(input_ids=ids).logits
+    assert torch.allclose(start, source.load("sft")(input_ids=ids).logits, atol=1e-4)
+    assert not torch.allclose(start, source.load("base")(input_ids=ids).logits, atol=1e-2)
+    first, *_, last = (kl for (kl,) in sql(project, "select kl from training_steps where stage = 'grpo' order by step"))
+    assert first == pytest.approx(0, abs=1e-7)
+    assert last > 1e-6
+    before, after = (
+        load_file(artifact(project, s).folder / "model/adapter_model.safetensors") for s in ("sft", "grpo")
+    )
+    assert before.keys() == after.keys()
+    assert all("language_model" in name and not torch.equal(before[name], after[name]) for name in before)
+
+
+def test_the_skip_bonus_raises_the_skip_rate(project, tiny):
+    grpo = LEARNS["grpo"] | {"steps": 12, "beta": 0, "skip_bonus": 1, "skip_reward": 1, "learning_rate": 0.0005}
+    experiment = tiny_experiment(project, tiny("qwen2_5_vl"), **LEARNS | {"grpo": grpo}, tuning={"method": "full"})
+    write_experiment(project, experiment | {"corpus": {"dropout": 0.3}})
+    run(project)
+    rates = [
+        rate for (rate,) in sql(project, "select skip_rate from training_steps where stage = 'grpo' order by step")
+    ]
+    assert sum(rates[-3:]) / 3 > sum(rates[:3]) / 3 + 0.1
+    modes = dict(sql(project, "select mode, skip_rate from skip_stats where \"checkpoint\" = 'grpo'"))
+    assert (modes["think"], modes["skip"]) == (0, 1)
+
+
+def test_groups_without_reward_spread_bring_a_warning(project, tiny):
+    write_experiment(project, tiny_experiment(project, tiny("qwen2_5_vl"), sft=None))
+    run(project, stages=("dataset", "grpo"), events=(events := []))
+    assert any("no reward spread" in event.text for event in events)
+
+
+def test_generating_leaves_the_weights_as_they_were(project, tiny):
+    write_experiment(project, tiny_experiment(project, tiny("qwen2_5_vl")))
+    run(project, stages=(*BEFORE_SFT, "sft"))
+    model, ids = setup.trainable_model(ModelSource(job_of(project, "grpo")), "sft", Tuning(), 0), torch.arange(20)[None]
+    before, logits = {name: weight.clone() for name, weight in model.state_dict().items()}, model(input_ids=ids).logits
+    with setup.generating(model):
+        assert not any("lora" in name for name in model.state_dict())
+        assert torch.allclose(model(input_ids=ids).logits, logits, atol=1e-5)
+    assert all(torch.equal(weight, model.state_dict()[name]) for name, weight in before.items())
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("smolvlm", {}),
+        ("qwen3_vl", {"tuning": {"method": "full", "vision": True}}),
+        ("qwen2_5_vl", {"tuning": {"method": "full"}, "precision": "bfloat16"}),
+        ("qwen2_5_vl", {"precision": "bfloat16"}),
+        ("llava", {}),
+        ("llava", {"tuning": {"method": "full"}}),
+    ],
+)
+def test_every_stage_runs(project, tiny, family, overrides):
+    write_experiment(project, tiny_experiment(project, tiny(family), **overrides))
+    run(project, events=(events := []))
+    assert sql(project, "select count(*), min(n), max(n) from skip_stats") == [(10, 3, 3)]
+    assert sql(project, "select count(*) from rollouts") == [(8,)]
+    assert any("falls back to stock TRL" in event.text for event in events) == (family == "llava")
+
+
+def test_the_schedule_shows_every_example_once_an_epoch():
+    order = setup.schedule(10, 5, 4, seed=0)
+    assert sorted(order[:10]) == sorted(order[10:]) == list(range(10))
+    assert order[:10] != order[10:]

@@ -1,0 +1,82 @@
+"""Runs both sides of a workload in turns, and compares them round by round."""
+
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from ton_pipeline.bench.catalog import Workload
+from ton_pipeline.errors import TonError
+
+SIDES = ("ours", "stock")
+
+
+def compare(workload: Workload, rounds: int, progress: Callable[[str], None]) -> dict[str, Any]:
+    context, results = multiprocessing.get_context("spawn"), {side: list[dict[str, Any]]() for side in SIDES}
+    with tempfile.TemporaryDirectory() as scratch:
+        pipes, processes = {}, []
+
+        def receive(side: str) -> Any:
+            try:
+                return pipes[side].recv()
+            except EOFError:
+                tail = Path(scratch, side, "log").read_text(errors="replace").splitlines()[-15:]
+                raise TonError("\n".join([f"The {side} side stopped, perhaps for lack of memory:", *tail])) from None
+
+        try:
+            for side in SIDES:
+                Path(scratch, side).mkdir()
+                pipes[side], theirs = context.Pipe()
+                processes.append(context.Process(target=_side, args=(workload, Path(scratch, side), rounds, theirs)))
+                processes[-1].start()
+                theirs.close()
+                receive(side)
+            for index in range(rounds):
+                for side in SIDES:
+                    progress(f"round {index + 1} of {rounds}, {side}")
+                    pipes[side].send("time")
+                    results[side].append(receive(side))
+                    if side == "ours" or index + 1 < rounds:
+                        receive(side)
+            pipes["ours"].send("count")
+            operations = receive("ours")["operations"]
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+    return _summary(results["ours"], results["stock"], operations)
+
+
+def _summary(ours: list[dict[str, Any]], stock: list[dict[str, Any]], operations: int) -> dict[str, Any]:
+    ratios = [theirs["seconds"] / mine["seconds"] for mine, theirs in zip(ours, stock, strict=True)]
+    last, total = ours[-1], sum(result["seconds"] for result in ours)
+    phases = {name: sum(result["phases"].get(name, 0) for result in ours) / total for name in last["phases"]}
+    return {
+        "ratio": median(ratios),
+        "memory_ratio": last["bytes"] / stock[-1]["bytes"],
+        "ratios": ratios,
+        "seconds": median(result["seconds"] for result in ours),
+        "stock_seconds": median(result["seconds"] for result in stock),
+        "gigabytes": last["bytes"] / 1e9,
+        "stock_gigabytes": stock[-1]["bytes"] / 1e9,
+        "phases": {**phases, "other": 1 - sum(phases.values())},
+        "peak_gflops": last["peak"] / 1e9,
+        "share_of_peak": operations / last["seconds"] / last["peak"],
+        "duplicates": last.get("duplicates"),
+        "flat_groups": last.get("flat_groups"),
+    }
+
+
+def _side(workload: Workload, scratch: Path, rounds: int, connection: Connection) -> None:
+    with (scratch / "log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    from ton_pipeline.bench.stopwatch import Stopwatch
+    from ton_pipeline.bench.workloads import Side
+
+    side = Side(workload, scratch, rounds, Stopwatch(connection), ours=scratch.name == "ours")
+    getattr(side, workload.task)()

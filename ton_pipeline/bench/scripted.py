@@ -1,0 +1,53 @@
+"""Our GRPO trainer or TRL's, made to generate given rollouts, so that both do the same work."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from trl import GRPOConfig
+
+from ton_pipeline.engines.interface import Engine, Generation, Request
+from ton_pipeline.engines.plain import Steering
+from ton_pipeline.experiment.schema import Tuning
+from ton_pipeline.models.loading import ModelSource
+from ton_pipeline.models.prompter import Ids
+from ton_pipeline.training.groups import Judge, Task
+from ton_pipeline.training.grpo_trainer import PackedGrpoTrainer
+from ton_pipeline.training.stock import stock_grpo_trainer
+
+
+class _ScriptedEngine:
+    """It decodes and samples every token as usual, and then takes the script's."""
+
+    def __init__(self, engine: Engine, script: Iterator[Ids]) -> None:
+        self.engine, self.script = engine, script
+
+    def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
+        return self.engine.generate([replace(r, forced=next(self.script)) for r in requests], max_tokens, temperature)
+
+
+def scripted_trainer(
+    model: Any,
+    source: ModelSource,
+    tuning: Tuning,
+    tasks: Sequence[Task],
+    completions: Sequence[Ids],
+    args: GRPOConfig,
+    judge: Judge,
+    *,
+    ours: bool,
+) -> Any:
+    """Each task comes once, in order. `completions` has each task's group in turn."""
+    order, script = list(range(len(tasks))), iter(completions)
+    if ours:
+        trainer = PackedGrpoTrainer(model, source.packed(model, train_vision=tuning.vision), tasks, order, args, judge)
+        trainer.engine = _ScriptedEngine(trainer.engine, script)
+        return trainer
+    generate = model.generate
+
+    def steered(**inputs: Any) -> Any:
+        requests = [Request(tasks[0].prompt, forced=next(script)) for _ in inputs["input_ids"]]
+        return generate(**inputs, logits_processor=[Steering(requests)])
+
+    model.generate = steered
+    return stock_grpo_trainer(model, source.prompter, tasks, order, args, judge)

@@ -1,0 +1,86 @@
+"""One side's clock. It waits for its turn before each round, so that the sides alternate and never overlap."""
+
+import resource
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import TrainerCallback
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_bytes() -> int:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def matmul_peak(dtype: torch.dtype, device: torch.device) -> float:
+    """The best of a few large matrix products, in operations a second."""
+    side = 8192 if device.type == "cuda" else 2048
+    matrix, times = torch.randn(side, side, dtype=dtype, device=device), []
+    for _ in range(8):
+        start = now()
+        torch.mm(matrix, matrix)
+        times.append(now() - start)
+    return 2 * side**3 / min(times)
+
+
+class Stopwatch:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._phases: dict[str, float] = defaultdict(float)
+        self._counter: FlopCounterMode | None = None
+        self.facts: dict[str, Any] = {}
+
+    def begin(self) -> None:
+        self._connection.send("ready")
+        if self._connection.recv() == "count":  # counting is slow, so that round's time is not used
+            self._counter = FlopCounterMode(display=False)
+            self._counter.__enter__()
+        self._phases.clear()
+        self._start = now()
+
+    def end(self) -> None:
+        result = {"seconds": now() - self._start, "phases": dict(self._phases), "bytes": peak_bytes(), **self.facts}
+        if self._counter:
+            self._counter.__exit__(None, None, None)
+            result["operations"] = self._counter.get_total_flops()
+        self._connection.send(result)
+
+    def watch(self, owner: Any, method: str, phase: str) -> None:
+        """Books the method's time to `phase`, less that of watched methods inside it."""
+        function: Callable[..., Any] = getattr(owner, method)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start, booked = now(), sum(self._phases.values())
+            result = function(*args, **kwargs)
+            inner = sum(self._phases.values()) - booked
+            self._phases[phase] += now() - start - inner
+            return result
+
+        setattr(owner, method, timed)
+
+
+class Rounds(TrainerCallback):
+    def __init__(self, stopwatch: Stopwatch, steps: int) -> None:
+        self.stopwatch, self.steps = stopwatch, steps
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.stopwatch.begin()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step % self.steps == 0:
+            self.stopwatch.end()
+            if state.global_step < state.max_steps:
+                self.stopwatch.begin()

@@ -1,0 +1,177 @@
+"""One side of a workload, in a process of its own so that its peak memory is its own."""
+
+import json
+import random
+from dataclasses import replace
+from io import BytesIO
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from PIL import Image
+
+from ton_pipeline.answers.completion import SKIP, read_completion, write_completion
+from ton_pipeline.answers.scoring import Scorer
+from ton_pipeline.bench.catalog import Workload
+from ton_pipeline.bench.random_qwen import save_random_qwen
+from ton_pipeline.bench.scripted import scripted_trainer
+from ton_pipeline.bench.stopwatch import Rounds, Stopwatch, matmul_peak
+from ton_pipeline.dataset.examples import Example, image_path
+from ton_pipeline.dataset.images import store_image
+from ton_pipeline.dataset.sources.scenes import draw_scene
+from ton_pipeline.engines.embedded import EmbeddedEngine
+from ton_pipeline.engines.interface import Generation, Request
+from ton_pipeline.engines.plain import PlainEngine
+from ton_pipeline.evaluation.predictions import predict
+from ton_pipeline.experiment.schema import Grpo, Sft, Tuning
+from ton_pipeline.job import Job
+from ton_pipeline.machine import best_precision
+from ton_pipeline.models.loading import ModelSource, device
+from ton_pipeline.models.prompter import Ids
+from ton_pipeline.project import Project
+from ton_pipeline.prompts import think_prompt
+from ton_pipeline.store.pins import pin
+from ton_pipeline.training import setup
+from ton_pipeline.training.groups import Judge, Task
+from ton_pipeline.training.grpo import grpo_config
+from ton_pipeline.training.sft import sft_config
+from ton_pipeline.training.sft_trainer import PackedSftTrainer
+from ton_pipeline.training.stock import stock_sft_trainer
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+GROUPS, SFT_IMAGES, EVALUATED = 4, 4, 8
+
+
+class Side:
+    def __init__(self, workload: Workload, scratch: Path, rounds: int, stopwatch: Stopwatch, *, ours: bool) -> None:
+        self.workload, self.project, self.stopwatch, self.ours = workload, Project(scratch), stopwatch, ours
+        # Steps of the quickstart's own GRPO run, from its start to its end.
+        steps = json.loads(Path(__file__).with_name("rollouts.json").read_bytes())
+        self.steps = [steps[(2 * index + 1) * len(steps) // (2 * rounds)] for index in range(rounds)]
+        self.steps += self.steps[-1:] * ours  # once more, to count its operations
+        self.tuning = Tuning(method="full", vision=True) if workload.qwen else Tuning()
+        self.source, self._drawn = self._source(), 0
+        self.prompter = self.source.prompter
+        stopwatch.facts["peak"] = matmul_peak(self.source.dtype, device())
+
+    def grpo(self) -> None:
+        size = self.workload.generations
+        groups = [group for step in self.steps for group in step]
+        tasks = [self._task(group, self._image()) for group in groups]
+        completions = [ids for index, group in enumerate(groups) for ids in self._completions(group, index % GROUPS)]
+        # Each side's faster pass size. Stock TRL pads a pass to its longest row, and so does best with one group.
+        per_pass = GROUPS if self.ours and not self.workload.thought_tokens and not self.workload.qwen else 1
+        settings = Grpo(
+            steps=len(self.steps),
+            prompts_per_step=GROUPS,
+            prompts_per_pass=per_pass,
+            generations=size,
+            learning_rate=1e-6,
+            beta=self.workload.beta,
+            max_tokens=max(map(len, completions)),
+            skip_bonus=0.2,
+        )
+        judge = Judge(settings, Scorer(self.project), self.prompter)
+        timed = range(len(groups) - GROUPS * self.ours)
+        judged = [
+            judge(0, tasks[i], [Generation(ids, False) for ids in completions[i * size : (i + 1) * size]])
+            for i in timed
+        ]
+        self.stopwatch.facts["duplicates"] = 1 - fmean(len(set(group.completions)) / size for group in judged)
+        self.stopwatch.facts["flat_groups"] = fmean(group.flat for group in judged)
+
+        model, args = (
+            setup.trainable_model(self.source, "base", self.tuning, 0),
+            grpo_config(settings, self._arguments()),
+        )
+        trainer = scripted_trainer(model, self.source, self.tuning, tasks, completions, args, judge, ours=self.ours)
+        if self.ours:
+            self.stopwatch.watch(trainer, "_roll_out", "generation")
+            self.stopwatch.watch(trainer, "_reference_log_probs", "reference")
+        self._train(trainer, 1)
+
+    def sft(self) -> None:
+        """A round is two epochs over three questions on each of a few images."""
+        rows, order = [], []
+        for step in self.steps:
+            for _ in range(SFT_IMAGES):
+                image = self._image()
+                for group in step[:3]:
+                    rows.append(
+                        (self._task(group, image).prompt, self.prompter.target(group["completions"][0].strip()))
+                    )
+            size = 3 * SFT_IMAGES
+            order += [len(rows) - size + index for index in setup.schedule(size, 2, size, 0)]
+        settings, steps = Sft(batch_size=8, learning_rate=1e-6), 2 * 3 * SFT_IMAGES // 8
+        args = sft_config(settings, steps * len(self.steps), self._arguments())
+        model = setup.trainable_model(self.source, "base", self.tuning, 0)
+        if self.ours:
+            self._train(PackedSftTrainer(model, self.source.packed(model), rows, order, args), steps)
+        else:
+            self._train(stock_sft_trainer(model, self.prompter, rows, order, args), steps)
+
+    def evaluate(self) -> None:
+        """One question an image, and the untrained model, whose three modes have little in common."""
+        model, forcing = self.source.load().eval(), self.prompter.forcing
+        packed = self.source.packed(model) if self.ours else None
+        if packed:
+            self.stopwatch.watch(packed, "_encode", "vision")
+        for step in self.steps:
+            prompts = [self._task(step[index % GROUPS], self._image()).prompt for index in range(EVALUATED)]
+            self.stopwatch.begin()
+            if packed:
+                batch = [dict.fromkeys(("auto", "think", "skip"), prompt) for prompt in prompts]
+                predict(EmbeddedEngine(packed), self.prompter, batch, 32)
+            else:
+                for forced, banned in (((), ()), (forcing.opening, forcing.blank), (forcing.skip, ())):
+                    PlainEngine(model, self.prompter).generate([Request(p, 0, forced, banned) for p in prompts], 32, 0)
+            self.stopwatch.end()
+
+    def _train(self, trainer: Any, steps_per_round: int) -> None:
+        if self.ours:
+            self.stopwatch.watch(trainer.packed, "_encode", "vision")
+            self.stopwatch.watch(trainer, "compute_loss", "forward")
+            self.stopwatch.watch(trainer.accelerator, "backward", "backward")
+        trainer.add_callback(Rounds(self.stopwatch, steps_per_round))
+        trainer.train()
+
+    def _arguments(self) -> dict[str, Any]:
+        return setup.arguments(self.project.root / "trainer", 0, self.source.precision)
+
+    def _source(self) -> ModelSource:
+        area = self.workload.side**2
+        params = {"precision": best_precision(), "prompt": {"coordinates": "auto"}, "image": {"max_pixels": area}}
+        job = Job(self.project, params, {}, self.project.root, print)
+        smol = ModelSource(
+            replace(job, params=params | {"model": MODEL, "commit": pin(self.project, "model", MODEL, None)})
+        )
+        if not self.workload.qwen:
+            return smol
+        # SmolVLM's vocabulary keeps the completions at their real length.
+        bpe = json.loads(smol.prompter.tokenizer.backend_tokenizer.to_str())["model"]
+        shape = {"width": 384, "layers": 8, "vision_width": 256, "vision_layers": 6, "head": 64}
+        save_random_qwen(
+            self.project.root / "qwen", bpe=(bpe["vocab"], [tuple(pair) for pair in bpe["merges"]]), **shape
+        )
+        return ModelSource(replace(job, params=params | {"model": "qwen", "image": {"max_pixels": 600 * 28**2}}))
+
+    def _image(self) -> Path:
+        self._drawn += 1
+        size = (30 * 28, 20 * 28) if self.workload.qwen else (self.workload.side,) * 2
+        picture = Image.open(BytesIO(draw_scene(random.Random(self._drawn), 4))).resize(size)
+        return image_path(self.project, store_image(self.project, picture, 2**30).stored)
+
+    def _task(self, group: dict[str, Any], image: Path) -> Task:
+        example = Example(image.stem, "train", (image,), group["question"], group["answer"], "number")
+        return Task(example, self.prompter.prompt(example, think_prompt))
+
+    def _completions(self, group: dict[str, Any], seed: int) -> list[Ids]:
+        texts = [group["completions"][index % 8].strip() for index in range(self.workload.generations)]
+        if not self.workload.thought_tokens:
+            return [self.prompter.target(text) for text in texts]
+        rng, words, completions = random.Random(seed), " the red blue cube left right one two and is of".split(), []
+        for index, text in enumerate(texts):
+            room = self.workload.thought_tokens - len(self.prompter.target(write_completion("So", "3")))
+            thought = " ".join(["So", *rng.choices(words, k=room)]) if index % 2 else SKIP
+            completions.append(self.prompter.target(write_completion(thought, read_completion(text).answer or "0")))
+        return completions

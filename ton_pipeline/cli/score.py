@@ -1,0 +1,37 @@
+"""`ton score`."""
+
+import json
+from pathlib import Path
+
+from ton_pipeline.answers.paper_style import PaperScorer
+from ton_pipeline.answers.points import UNIT
+from ton_pipeline.answers.scoring import KINDS, Scorer
+from ton_pipeline.dataset.options import Table
+from ton_pipeline.dataset.records import cell_text
+from ton_pipeline.dataset.table_files import Entry, read_entries
+from ton_pipeline.errors import TonError, suggest
+from ton_pipeline.plugins import is_plugin
+from ton_pipeline.project import Project
+
+FIELDS = ("completion", "answer")
+
+
+def score_file(project: Project, file: Path, kind: str, *, paper: bool) -> None:
+    """The whole file is checked before a line is printed, so the output never lines up with only part of it."""
+    if kind not in KINDS and not is_plugin(kind):
+        raise TonError(f"--kind: `{kind}` is not known. {suggest(kind, KINDS)}")
+    options = Table(source="table", path=str(file))
+    entries = read_entries(file, options, lambda cells: sum(str(cell).strip().lower() in FIELDS for cell in cells))
+    pairs, scorer = [_pair(entry) for entry in entries], Scorer(project)
+    with PaperScorer() as paper_scorer:
+        for text, gold in pairs:
+            completion, match = scorer.score(kind, text, gold)
+            correct = paper_scorer.correct(kind, completion, gold, UNIT, match) if paper else match.correct
+            print(json.dumps({"format_ok": completion.format_ok, "skipped": completion.skipped, "correct": correct}))
+
+
+def _pair(entry: Entry) -> tuple[str, str]:
+    cells = {name.strip().lower(): value for name, value in entry.cells.items()}
+    if problem := entry.problem or next((f"`{name}` is missing" for name in FIELDS if cells.get(name) is None), None):
+        raise TonError(f"{entry.where}: {problem}. Each line needs a `completion` and an `answer`.")
+    return cell_text(cells["completion"]), cell_text(cells["answer"])

@@ -1,0 +1,30 @@
+# Your own table of images on one GPU, with always-think and never-think arms to compare against.
+
+# Apache-2.0, unlike the paper's Qwen2.5-VL-3B, whose licence is for research only. It has a fast path here, and its
+# chat template leaves the think block alone. On a CPU, try HuggingFaceTB/SmolVLM-256M-Instruct.
+model: Qwen/Qwen3-VL-4B-Instruct
+image: {max_pixels: 401408}  # about 400 image tokens. Lower it for speed, raise it for fine detail.
+tuning: {method: lora, rank: 16}
+
+dataset:
+  source: table
+  path: data/table.csv  # or .tsv, .json, .jsonl, .parquet, .xlsx
+  kind: text            # or number, choice, point, action
+  # The columns image, question and answer (or label) are found by name. Map others:
+  # columns: {image: Photo, answer: Defect, thought: Rationale}
+  # For a file with only images and labels:
+  # question: Which defect does this part have?
+  # offer_labels: true
+  # Rows are split 70/10/20 by image. To keep all of one customer or batch in one split:
+  # group_by: batch
+
+corpus:
+  dropout: 0.5
+sft: {epochs: 2, batch_size: 16, examples_per_pass: 4}
+grpo: {steps: 100, prompts_per_step: 8, generations: 8, max_tokens: 384}
+evaluate: {max_tokens: 384}
+
+arms:
+  routed: {grpo: {skip_bonus: 0.2}}  # a correct skip earns a little more than a correct thought
+  always-think: {corpus: {dropout: 0}}
+  never-think: {corpus: {dropout: 1}}
