@@ -62,6 +62,7 @@ def tiny_experiment(project, model, **overrides):
     write_csv(project.root / "data" / "t.csv", [("image", "question", "answer", "thought", "split"), *rows])
     return {
         "model": str(model),
+        "precision": "float32",
         "image": {"max_pixels": 4096},
         "dataset": {"source": "table", "path": "data/t.csv", "kind": "number"},
         "corpus": {"dropout": 0.5},

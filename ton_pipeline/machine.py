@@ -5,7 +5,9 @@ import importlib.util
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
+CPU_INFO = Path("/proc/cpuinfo")
 NO_TELEMETRY = {
     "DAGSTER_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
@@ -25,8 +27,11 @@ def gpu_capabilities() -> tuple[float, ...]:
 
 
 def best_precision() -> str:
-    """bfloat16 on GPUs that have it. On a CPU without AMX it is slower than float32."""
-    return "bfloat16" if min(gpu_capabilities(), default=0) >= 8 else "float32"
+    """bfloat16 where it is the faster. On an Intel processor it takes AMX: AVX-512's bfloat16 is slower there."""
+    if gpu_capabilities():
+        return "bfloat16" if min(gpu_capabilities()) >= 8 else "float32"
+    cpu = set(CPU_INFO.read_text().split()) if CPU_INFO.exists() else set()
+    return "bfloat16" if "amx_bf16" in cpu or {"AuthenticAMD", "avx512_bf16"} <= cpu else "float32"
 
 
 def has_vllm() -> bool:
@@ -50,4 +55,6 @@ def missing_vllm_warning() -> str | None:
 def worker_environment() -> dict[str, str]:
     """A stage uses the first visible GPU. With several, TRL's trainers would refuse to start."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
-    return {"CUDA_VISIBLE_DEVICES": visible.split(",")[0], "TOKENIZERS_PARALLELISM": "false"}
+    # glibc hands each large tensor back to the system, and the next one then pays a fault for every page.
+    reuse = {name: os.environ.get(name, str(2**28)) for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")}
+    return {"CUDA_VISIBLE_DEVICES": visible.split(",")[0], "TOKENIZERS_PARALLELISM": "false", **reuse}

@@ -35,11 +35,11 @@ def direct_prompt(example: Example, frame: Frame) -> str:
 
 
 def reverse_thinking_prompt(example: Example, frame: Frame) -> str:
-    """The only prompt that holds the gold answer."""
+    """The only prompt that holds the gold answer. Without the opening words, a small model replies with a number."""
     answer = answer_in_frame(example.kind, example.answer, frame)
     return (
-        f"Hint: the answer is {answer}. Without mentioning the hint, reason from the image in a few concise, "
-        f"complete sentences.\n{_task(example, frame)}"
+        f"Question: {_task(example, frame)}\nAnswer: {answer}\n"
+        'Write the reasoning that leads to this answer in a few short sentences. Start with "I see".'
     )
 
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.helpers import SKIP, example, model_source
+from ton_pipeline.models import attention
 from ton_pipeline.models.features import FeatureCache
 from ton_pipeline.prompts import think_prompt
 
@@ -62,3 +63,13 @@ def test_bfloat16_stays_close_to_float32(project, tiny, source):
         rough = torch.cat(source.packed(model, train_vision=True).log_probs(model, rows))
     assert not torch.equal(rough, exact)
     assert torch.allclose(rough, exact, atol=0.1)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_by_products_equals_the_fused_kernel(monkeypatch, masked):
+    monkeypatch.setattr(attention, "SCORES", 150)
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = (torch.randn(2, *shape, 8, generator=generator) for shape in ((6, 5), (3, 7), (3, 7)))
+    mask = torch.ones(5, 7, dtype=torch.bool).tril(2) if masked else None
+    fused = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=0.3, enable_gqa=True)
+    assert torch.allclose(attention._by_products(query, key, value, mask, 0.3), fused, atol=1e-5)

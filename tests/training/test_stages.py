@@ -9,6 +9,7 @@ from tests.helpers import SKIP, artifact, nodes, run, sql, tiny_experiment, writ
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.schema import Tuning
 from ton_pipeline.job import Job
+from ton_pipeline.models.decoding import LeanLayers
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.pipeline.outputs import Outputs
@@ -143,14 +144,16 @@ def test_groups_without_reward_spread_bring_a_warning(project, tiny):
     assert any("no reward spread" in event.text for event in events)
 
 
-def test_generating_leaves_the_weights_as_they_were(project, tiny):
+def test_decodings_lean_layers_equal_the_real_ones_and_leave_them_as_they_were(project, tiny):
     write_experiment(project, tiny_experiment(project, tiny("qwen2_5_vl")))
     run(project, stages=(*BEFORE_SFT, "sft"))
     model, ids = setup.trainable_model(ModelSource(job_of(project, "grpo")), "sft", Tuning(), 0), torch.arange(20)[None]
     before, logits = {name: weight.clone() for name, weight in model.state_dict().items()}, model(input_ids=ids).logits
-    with setup.generating(model):
-        assert not any("lora" in name for name in model.state_dict())
-        assert torch.allclose(model(input_ids=ids).logits, logits, atol=1e-5)
+    lean = LeanLayers(model.get_base_model(), model.model.model.language_model)
+    for _ in range(2):
+        with torch.no_grad(), lean.in_place():
+            assert not any("lora" in name for name in model.state_dict())
+            assert torch.allclose(model(input_ids=ids).logits, logits, atol=1e-5)
     assert all(torch.equal(weight, model.state_dict()[name]) for name, weight in before.items())
 
 

@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Self
 
 from ton_pipeline.answers import actions
-from ton_pipeline.answers.completion import Completion
+from ton_pipeline.answers.completion import TAG, Completion
 from ton_pipeline.answers.points import Frame
 from ton_pipeline.answers.scoring import Match
 
@@ -81,8 +81,9 @@ def _serve() -> None:
     for line in sys.stdin:
         signal.alarm(60)  # ends this process if its parent died during an endless calculation
         text, gold = json.loads(line)
-        answer, wanted = parse(text, parsing_timeout=None), parse(gold, parsing_timeout=None)
-        print(bool(verify(answer, wanted, timeout_seconds=None)), flush=True)
+        # math-verify overlooks a number that touches a tag, so a skip would score 0. The authors' data has spaces there.
+        answer = parse(text, parsing_timeout=None) or parse(TAG.sub(r" \1 ", text), parsing_timeout=None)
+        print(bool(verify(answer, parse(gold, parsing_timeout=None), timeout_seconds=None)), flush=True)
         signal.alarm(0)
 
 

@@ -112,16 +112,17 @@ class Side:
 
     def evaluate(self) -> None:
         """One question an image, and the untrained model, whose three modes have little in common."""
-        model, forcing = self.source.load().eval(), self.prompter.forcing
+        model, forcing = self.source.load().eval().requires_grad_(False), self.prompter.forcing
         packed = self.source.packed(model) if self.ours else None
         if packed:
+            engine = EmbeddedEngine(packed)
             self.stopwatch.watch(packed, "_encode", "vision")
         for step in self.steps:
             prompts = [self._task(step[index % GROUPS], self._image()).prompt for index in range(EVALUATED)]
             self.stopwatch.begin()
             if packed:
                 batch = [dict.fromkeys(("auto", "think", "skip"), prompt) for prompt in prompts]
-                predict(EmbeddedEngine(packed), self.prompter, batch, 32)
+                predict(engine, self.prompter, batch, 32)
             else:
                 for forced, banned in (((), ()), (forcing.opening, forcing.blank), (forcing.skip, ())):
                     PlainEngine(model, self.prompter).generate([Request(p, 0, forced, banned) for p in prompts], 32, 0)

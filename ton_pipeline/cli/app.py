@@ -49,7 +49,7 @@ def init(
         print(f"Wrote {_project(context, project).init(recipe)}")
         return
     for name, file in recipes().items():
-        print(f"{name:14}{file.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+        print(f"{name:18}{file.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
 
 
 @app.command()

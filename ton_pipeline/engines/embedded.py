@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ton_pipeline.engines.interface import Generation, Request
 from ton_pipeline.engines.kv_cache import Prefill, arrange
+from ton_pipeline.models.decoding import LeanLayers
 from ton_pipeline.models.packed import PackedModel
 
 
@@ -27,9 +28,14 @@ class _Sample:
 class EmbeddedEngine:
     def __init__(self, model: PackedModel) -> None:
         self.model = model
+        self._lean = LeanLayers(model.model, model.language_model)
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
+        with self._lean.in_place():
+            return self._generate(requests, max_tokens, temperature)
+
+    def _generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
         model, ends = self.model, self.model.prompter.end_ids
         samples = [_Sample(request, random.Random(request.seed)) for request in requests]
         prompts = list(dict.fromkeys(request.prompt for request in requests))

@@ -9,7 +9,7 @@ from ton_pipeline.models.loading import ModelSource
 
 
 def local_engine(source: ModelSource, checkpoint: str = "base") -> Engine:
-    model: Any = source.load(checkpoint).eval()
+    model: Any = source.load(checkpoint).eval().requires_grad_(False)
     if source.prompter.family is None:
         return PlainEngine(model, source.prompter)
     return EmbeddedEngine(source.packed(model, checkpoint))

@@ -176,7 +176,7 @@ class Settings(Section):
     revision: str | None = None
     """A branch, tag or commit of the Hub model. The commit that it names at first use is kept."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 on a GPU that has it, and float32 elsewhere. Trained weights stay in float32."""
+    """`auto` is bfloat16 on a GPU or processor where that is faster, and float32 elsewhere. Trained weights stay in float32."""
     seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)] = [0]
     """The arm runs once for each seed, from its corpus on."""
     image: Image = Image()

@@ -15,6 +15,8 @@ from transformers.masking_utils import sdpa_mask
 NAME = "ton"
 BLOCK_TOKENS = 256
 """Short branches share one masked call up to this many queries. A longer branch gets a causal call of its own."""
+SCORES = 2**20
+"""The most attention scores that are worked on at once, so that they stay in the processor's cache."""
 
 
 class Layout(Protocol):
@@ -27,12 +29,15 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Any,
+    attention_mask: Any,
     layout: Layout | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     if layout is None:  # a vision layer, or a plain call of the model
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
+        sees_all = attention_mask is None and not options.get("is_causal", getattr(module, "is_causal", True))
+        if sees_all and _products_are_faster(query, key, value):
+            return _by_products(query, key, value, None, options["scaling"]).transpose(1, 2).contiguous(), None
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     layer: Any = module.layer_idx
     return layout.attend(layer, query, key, value, options["scaling"]), None
 
@@ -84,6 +89,9 @@ def _mask(block: list[Branch], keys: Tensor, device: torch.device) -> Tensor | N
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    if _products_are_faster(query, key, value):
+        causal = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(key.shape[2] - query.shape[2])
+        return _by_products(query, key, value, causal if mask is None else mask, scale)
     if query.is_cuda:  # CUDA's masked kernel needs as many key heads as query heads
         repeats = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
@@ -94,3 +102,23 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scal
     # On CUDA this bias picks a kernel that never builds the mask.
     mask = causal_lower_right(query.shape[2], key.shape[2]) if mask is None else mask
     return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=not query.is_cuda)
+
+
+def _products_are_faster(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """The CPU's fused kernel gains nothing from bfloat16. Products keep their scores for the gradient, hence less."""
+    most = SCORES // 4 if value.requires_grad else SCORES
+    return value.is_cpu and value.dtype == torch.bfloat16 and query.shape[2] * key.shape[2] <= most
+
+
+def _by_products(query_BHQD: Tensor, key_BKCD: Tensor, value_BKCD: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    queries, columns, depth = query_BHQD.shape[2], *key_BKCD.shape[2:]
+    keys, values = (each.to(value_BKCD.dtype).reshape(-1, columns, depth) for each in (key_BKCD, value_BKCD))
+    grouped = (query_BHQD * scale).to(values.dtype).reshape(len(keys), -1, depth)  # the heads of one key, stacked
+    bias = (
+        None if mask is None else torch.where(mask, 0.0, -torch.inf).to(values).repeat(grouped.shape[1] // queries, 1)
+    )
+    size, outputs = max(1, SCORES // (grouped.shape[1] * columns)), []
+    for query, key, value in zip(grouped.split(size), keys.split(size), values.split(size), strict=True):
+        scores = query @ key.mT
+        outputs.append((scores if bias is None else scores.add_(bias)).softmax(-1) @ value)
+    return torch.cat(outputs).view(query_BHQD.shape)

@@ -29,8 +29,12 @@ class PackedModel:
         assert prompter.family is not None
         self.model, self.prompter, self.family, self.cache = model, prompter, prompter.family, cache
         self.backbone = model.model
+        self.language_model = getattr(self.backbone, self.family.language_model)
         self.pixels = functools.lru_cache(maxsize=32)(self._pixels)
         model.set_attn_implementation(attention.NAME)
+        for module in model.modules():  # PEFT would widen each input to float32, for autocast to narrow it again
+            if hasattr(module, "cast_input_dtype_enabled"):
+                module.cast_input_dtype_enabled = False
         plain_forward = model.forward
 
         # DDP and FSDP act around `forward`, so packed passes enter through it.
@@ -71,7 +75,7 @@ class PackedModel:
         if features is not None:
             features = features.to(embeds_TD)
             embeds_TD = embeds_TD.masked_scatter(is_image_T[:, None], features[0])
-        output = getattr(self.backbone, self.family.language_model)(
+        output = self.language_model(
             inputs_embeds=embeds_TD[None],
             attention_mask=embeds_TD.new_empty(1, 1, 0, 0),  # any 4D mask stops transformers from building a dense one
             use_cache=False,

@@ -1,6 +1,7 @@
 """The commit that each Hub name stood for when the project first used it."""
 
 import re
+from pathlib import Path
 from typing import Literal
 
 from filelock import FileLock
@@ -38,10 +39,10 @@ def _entry(kind: RepoType, name: str, revision: str | None) -> str:
 
 
 def _look_up(kind: RepoType, name: str, revision: str | None) -> str:
-    from pathlib import Path
-
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
+    disable_progress_bars()
     try:
         # The snapshot's folder is named after its commit, and offline the Hub client answers from its cache.
         folder = snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=["config.json", "README.md"])

@@ -4,6 +4,8 @@ import re
 
 from ton_pipeline.answers.completion import TAG
 
+FEWEST_CHARACTERS = 8
+"""Letters and digits, besides filler. A small model often replies with a bare number, and not always the right one."""
 _TOLD = r"(?:provided|given|supplied|stated|specified|expected|suggested)"
 _LEAK = re.compile(
     rf"\b(?:{_TOLD}|ground[- ]truth|gold|reference|your) (?:correct |final )?(?:answer|solution)\b"
@@ -26,6 +28,7 @@ def fault_of(thought: str, answer: str, *, truncated: bool, control: re.Pattern[
         return "holds a tag"
     if _LEAK.search(thought):
         return "leaks that the answer was given"
-    if _FILLER.sub("", thought).casefold() in ("", _FILLER.sub("", answer).casefold()):
-        return "only repeats the answer"
+    words = _FILLER.sub("", thought).casefold()
+    if words == _FILLER.sub("", answer).casefold() or len(words) < FEWEST_CHARACTERS:
+        return "is only an answer"
     return None

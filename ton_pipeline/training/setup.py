@@ -27,7 +27,7 @@ def trainable_model(source: ModelSource, checkpoint: str, tuning: Tuning, seed: 
     model = source.load(checkpoint, dtype=source.dtype if lora else torch.float32, trainable=True)
     if lora and checkpoint == "base":
         targets = family.lora_targets if family else _decoder_layers(model)
-        return get_peft_model(model, LoraConfig(r=tuning.rank, lora_alpha=2 * tuning.rank, target_modules=targets))
+        model = get_peft_model(model, LoraConfig(r=tuning.rank, lora_alpha=2 * tuning.rank, target_modules=targets))
     if not lora and not tuning.vision:
         for module in family.vision(model.model) if family else [model.get_encoder(modality="image")]:
             module.requires_grad_(False)
@@ -120,35 +120,9 @@ def train_and_save(trainer: Any, log: StepLog, source: ModelSource) -> None:
 
 @contextmanager
 def generating(model: Any) -> Iterator[None]:
-    """Evaluation mode, with each LoRA layer replaced by a merged copy. The real weights are never touched."""
-    from peft.tuners.lora import Linear as LoraLinear
-
-    layers = [
-        (parent, name, child)
-        for parent in model.modules()
-        for name, child in parent.named_children()
-        if isinstance(child, LoraLinear)
-    ]
     training = model.training
     try:
-        for parent, name, layer in layers:
-            setattr(parent, name, _merged(layer))
         model.eval()
         yield
     finally:
-        for parent, name, layer in layers:
-            setattr(parent, name, layer)
         model.train(training)
-
-
-@torch.no_grad()
-def _merged(layer: Any) -> torch.nn.Module:
-    base = layer.base_layer
-    if base.weight.dtype != torch.float32:  # in bfloat16 the sum would lose a young adapter altogether
-        unmerged: torch.nn.Module = layer
-        return unmerged
-    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    merged = torch.nn.Linear(base.in_features, base.out_features, bias=False, device="meta")
-    merged.weight = torch.nn.Parameter(torch.addmm(base.weight, up, down, alpha=layer.scaling["default"]), False)
-    merged.bias = base.bias
-    return merged

@@ -42,7 +42,7 @@ def action_of(step: dict[str, Any]) -> Action | None:
     )
     down, right = lift[0] - touch[0], lift[1] - touch[1]
     if math.hypot(down, right) <= LONGEST_TAP:
-        return Action("click", point=(lift[1], lift[0]))
+        return Action("click", point=(touch[1], touch[0]))
     if abs(down) >= 0.9 * abs(right):
         return Action("scroll", direction="down" if down > 0 else "up")
     return Action("scroll", direction="right" if right > 0 else "left")

@@ -1,0 +1,76 @@
+import json
+import subprocess
+import sys
+
+import dagster as dg
+
+from tests.helpers import SKIP, save_pictures, tiny_experiment, ton, write_csv, write_experiment
+from ton_assets.launch import dagster_home
+from ton_pipeline.project import recipes
+
+
+def status(project):
+    return {row["asset"]: row["state"] for row in json.loads(ton(project, "status", "--json").stdout)}
+
+
+def test_run_goes_through_dagster_and_worker_processes(project, tiny):
+    experiment = tiny_experiment(
+        project, tiny("smolvlm"), grpo=None, evaluate={"max_tokens": 8, "checkpoints": ["sft"]}
+    )
+    write_experiment(project, experiment)
+    assert set(status(project).values()) == {"missing"}
+    done = ton(project, "run", "exp")
+    assert "accuracy (95%)" in done.stdout
+    assert [line.split()[1] for line in done.stderr.splitlines() if line[0] != " "] == list(status(project))[:-1]
+    assert set(status(project).values()) == {"fresh"}
+    assert len(json.loads(ton(project, "sql", "select * from skip_stats", "--format", "json").stdout)) == 3
+    assert ton(project, "run", "exp").stderr == "Nothing is stale.\n"
+    with dg.DagsterInstance.from_config(str(dagster_home(project))) as instance:
+        assert instance.get_runs_count() == 1
+        shown = instance.get_latest_materialization_event(dg.AssetKey(["exp", "ton", "sft"])).asset_materialization
+    assert "data:image/jpeg" in shown.metadata["samples"].value
+    assert "data:image/png" in shown.metadata["curves"].value
+
+
+def test_the_dataset_needs_no_model_and_text_stays_text(project):
+    save_pictures(project.root, 1)
+    write_csv(project.root / "t.csv", [("image", "question", "answer"), ("0.png", "=1+1 [red]\x1b[2J", "-3")])
+    write_experiment(project, {"model": "not/there", "dataset": {"source": "table", "path": "t.csv"}})
+    assert "examples" in ton(project, "run", "exp", "--until", "dataset").stdout
+    query = "select question, answer from examples"
+    assert ton(project, "sql", query, "--format", "csv").stdout.splitlines()[1] == "'=1+1 [red]\x1b[2J,-3"
+    assert "=1+1 [red]\\x1b[2J" in ton(project, "sql", query).stdout
+
+
+def test_a_failed_stage_gives_its_message_and_still_publishes(project):
+    write_experiment(project, {"model": "a/b", "dataset": {"source": "table", "path": "gone.csv"}})
+    done = ton(project, "run", "exp", check=False)
+    assert done.returncode == 1
+    assert "exp/dataset failed. dataset.path: there is no" in done.stderr
+    assert project.warehouse.exists()
+
+
+def test_init_lists_writes_and_never_overwrites(project):
+    assert [line.split()[0] for line in ton(project, "init").stdout.splitlines()] == list(recipes())
+    ton(project, "init", "smoke")
+    file = project.root / "experiments/smoke.yaml"
+    file.write_text("mine")
+    assert "exists already" in ton(project, "init", "smoke", check=False).stderr
+    assert file.read_text() == "mine"
+    assert "Did you mean `quickstart`?" in ton(project, "run", "quikstart", check=False).stderr
+
+
+def test_score_prints_a_line_for_each_completion(project):
+    texts = [f"{SKIP}<answer>3</answer>", "<think>It is 3 now</think><answer>none</answer>"]
+    (project.root / "c.jsonl").write_text("".join(json.dumps({"completion": t, "answer": 3}) + "\n" for t in texts))
+    for flags, second in (([], False), (["--paper"], True)):
+        lines = ton(project, "score", "c.jsonl", "--kind", "number", *flags).stdout.splitlines()
+        assert list(map(json.loads, lines)) == [
+            {"format_ok": True, "skipped": True, "correct": True},
+            {"format_ok": True, "skipped": False, "correct": second},
+        ]
+
+
+def test_status_and_the_definitions_load_without_torch(project):
+    code = "import sys, ton_pipeline.cli.status, ton_pipeline.cli.run, ton_assets.definitions; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=project.root, text=True) == "False\n"

@@ -1,0 +1,106 @@
+"""Each recipe through all its stages, scaled down, on a tiny model."""
+
+import shutil
+
+import pytest
+import yaml
+
+from tests.helpers import DATA, needs_data, picture, run, save_pictures, sql, write_csv, write_experiment
+from ton_pipeline.project import recipes
+from ton_pipeline.store.files import write_json
+
+SMALL = {
+    "image": {"min_pixels": 3136, "max_pixels": 4096},
+    "thoughts": {"max_tokens": 30, "temperature": 0},
+    "sft": {"steps": 1, "batch_size": 2, "max_tokens": 4096},
+    "grpo": {"steps": 1, "prompts_per_step": 2, "generations": 2, "max_tokens": 6, "min_format_rate": 0},
+    "evaluate": {"max_tokens": 6},
+}
+SCENES = {"source": "scenes", "scenes": 8, "fractions": {"test": 0.3}}
+GEOMETRY = {
+    "source": "geometry3k",
+    "path": str(DATA / "geometry3k"),
+    "use": {"train": "validation", "test": "test"},
+    "limit": {"train": 4, "test": 3},
+}
+
+
+@pytest.fixture
+def scale_down(project, tiny):
+    def write(recipe, dataset=None, arms=None):
+        content = yaml.safe_load(recipes()[recipe].read_text())
+        content |= {key: content.get(key, {}) | small for key, small in SMALL.items()}
+        content |= {"model": str(tiny("talking")), "dataset": dataset or content["dataset"]}
+        if arms:
+            content["arms"] = {arm: content["arms"][arm] for arm in arms}
+        write_experiment(project, content, recipe)
+        return set(content.get("arms", ["ton"]))
+
+    return write
+
+
+def scored_arms(project):
+    return {arm for (arm,) in sql(project, "select arm from skip_stats where \"checkpoint\" = 'grpo' and n > 0")}
+
+
+def draw_episodes(project):
+    """The real episode where it is at hand, and drawn ones for each domain."""
+    root = project.root / "data/android_in_the_zoo"
+    parts = [("train", "general"), *(("test", d) for d in ("general", "google_apps", "install", "web_shopping"))]
+    for part, domain in parts:
+        folder, steps = root / part / domain / f"{domain}-{part}", []
+        folder.mkdir(parents=True)
+        for index, (kind, point) in enumerate([(4, "[0.2, 0.7]"), (10, "[-1.0, -1.0]")]):
+            picture(f"{folder.name}{index}", (54, 108)).save(folder / f"{index}.png")
+            step = {"step_id": index, "episode_length": 2, "instruction": "open it", "image_path": f"x/{index}.png"}
+            step |= {"result_action_type": kind, "result_touch_yx": point, "result_lift_yx": point}
+            steps.append(step | {"coat_action_think": "It is there.", "coat_action_desc": "tap it"})
+        write_json(folder / f"{folder.name}.json", steps)
+    for real in DATA.glob("android_in_the_zoo/train/*/*"):
+        shutil.copytree(real, root / "train/general" / real.name)
+
+
+@pytest.mark.parametrize("recipe", ["smoke", "quickstart", "clevr-cpu", "paper-clevr"])
+def test_counting(project, scale_down, recipe):
+    arms = scale_down(recipe, SCENES, ["ton"] if recipe == "clevr-cpu" else None)
+    run(project, recipe)
+    assert scored_arms(project) == arms
+
+
+def test_navigation_and_table_3(project, scale_down, tiny):
+    draw_episodes(project)
+    scale_down("paper-aitz", arms=["ton", "all-thoughts"])
+    run(project, "paper-aitz")
+    found = sql(project, "select distinct split, domain, episodes from navigation_stats order by 2")
+    assert found == [("test", "general", 1), *((name, name, 1) for name in ("google_apps", "install", "web_shopping"))]
+    text = recipes()["paper-table3"].read_text().replace("Qwen/Qwen2.5-VL-7B-Instruct", str(tiny("talking")))
+    write_experiment(project, text, "paper-table3")
+    run(project, "paper-table3")
+    assert sql(project, "select count(*), count(accuracy), count(grpo_minutes) from paper_table3") == [(32, 32, 16)]
+
+
+@needs_data
+def test_geometry_and_table_2(project, scale_down, tiny):
+    scale_down("paper-clevr", SCENES, ["ton", "vanilla-grpo"])
+    arms = scale_down("paper-geoqa", GEOMETRY, ["ton", "vanilla-grpo"])
+    run(project, "paper-geoqa")
+    assert scored_arms(project) == arms
+    text = recipes()["paper-table2"].read_text().replace("Qwen/Qwen2.5-VL-7B-Instruct", str(tiny("talking")))
+    write_experiment(project, text, "paper-table2")
+    run(project, "paper-table2")
+    columns = (
+        "count(accuracy), count(accuracy_paper), count(accuracy_paper_train), count(grpo_minutes), count(final_tokens)"
+    )
+    assert sql(project, f"select {columns} from paper_table2") == [(9, 9, 6, 6, 9)]
+
+
+def test_own_data_on_a_file_of_labels(project, scale_down):
+    save_pictures(project.root / "data", 16)
+    write_csv(project.root / "data/table.csv", [("image", "label"), *((f"{n}.png", "ab"[n % 2]) for n in range(16))])
+    dataset = yaml.safe_load(recipes()["own-data"].read_text())["dataset"] | {
+        "question": "Which?",
+        "offer_labels": True,
+    }
+    arms = scale_down("own-data", dataset)
+    run(project, "own-data")
+    assert scored_arms(project) == arms == {"routed", "always-think", "never-think"}
