@@ -10,10 +10,10 @@ from ton_assets import checks, previews
 from ton_assets.reporting import Observer, Reporter
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest
-from ton_pipeline.pipeline.materialize import materialize
 from ton_pipeline.pipeline.outputs import Outputs
 from ton_pipeline.pipeline.plan import Node, Plan
 from ton_pipeline.pipeline.preflight import preflight
+from ton_pipeline.pipeline.scheduler import Scheduler
 from ton_pipeline.pipeline.stages import STAGES
 from ton_pipeline.warehouse.build import publish
 
@@ -32,11 +32,16 @@ def build_definitions(plan: Plan, observer: Observer | None = None) -> dg.Defini
         finally:
             publish(plan)
 
+    @dg.resource(description="With several GPUs, starts stages ahead of their turn, so that arms run side by side.")
+    def scheduler() -> Iterator[Scheduler]:
+        with Scheduler(plan.project) as running:
+            yield running
+
     assets = [_stage_asset(plan, node, observer) for node in plan.all_nodes()]
     broken = [_broken_asset(name, message) for name, message in plan.broken.items()]
     return dg.Definitions(
         assets=[*assets, *broken, _warehouse_asset(plan)],
-        resources={"publisher": publisher},
+        resources={"publisher": publisher, "scheduler": scheduler},
         # One process loads the plan once, so an edit during a run cannot reach that run.
         executor=dg.in_process_executor,
     )
@@ -60,14 +65,17 @@ def _stage_asset(plan: Plan, node: Node, observer: Observer | None) -> dg.Assets
         name=f"{_identifier(node.asset)}_{digest(node.asset)[:4]}",
         specs=[spec],
         check_specs=checks.specs(node, spec.key),
-        required_resource_keys={"publisher"},
+        required_resource_keys={"publisher", "scheduler"},
     )
     def stage(context: dg.AssetExecutionContext) -> Iterator[dg.MaterializeResult[Any]]:
         reporter = Reporter(context, node.asset, observer)
         try:
-            for warning in preflight([] if Outputs(plan.project).find(node) else [node]):
-                context.log.warning(warning)
-            artifact, computed = materialize(plan.project, node, reporter)
+            selected, outputs = context.job_def.asset_layer.executable_asset_keys, Outputs(plan.project)
+            nodes = [each for each in plan.all_nodes() if asset_key(each) in selected]
+            if not context.resources.scheduler.checked:
+                for warning in preflight(each for each in nodes if not outputs.find(each)):
+                    context.log.warning(warning)
+            artifact, computed = context.resources.scheduler.materialize(node, nodes, reporter)
         except TonError as error:
             raise dg.Failure(str(error), allow_retries=False) from None
         reporter.finished(computed=computed)
@@ -87,7 +95,7 @@ def _warehouse_asset(plan: Plan) -> dg.AssetsDefinition:
     @dg.asset(
         key=WAREHOUSE,
         deps=[asset_key(node) for node in scores],
-        description="`warehouse.duckdb`: the tables of every fresh asset. Query it with `ton sql` or any DuckDB client.",
+        description="`warehouse.duckdb`: the tables of every fresh asset, for `ton sql` or any DuckDB client.",
         group_name="results",
         code_version=digest([node.code_version for node in scores])[:12],
         kinds={"duckdb"},

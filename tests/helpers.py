@@ -130,3 +130,11 @@ def model_source(project, folder, max_pixels=12544, coordinates="auto", precisio
         "prompt": {"coordinates": coordinates},
     }
     return ModelSource(Job(project, params, {}, project.root, lambda event: None))
+
+
+def noisy_rewards(project):
+    """They give any model's groups a spread, so that its weights move."""
+    (project.root / "noise.py").write_text(
+        "def noise(completion, example):\n    return sum(completion.text.encode()) % 7\n"
+    )
+    return ["noise.py:noise"]

@@ -62,7 +62,7 @@ def draw_episodes(project):
 
 @pytest.mark.parametrize("recipe", ["smoke", "quickstart", "clevr-cpu", "paper-clevr"])
 def test_counting(project, scale_down, recipe):
-    arms = scale_down(recipe, SCENES, ["ton"] if recipe == "clevr-cpu" else None)
+    arms = scale_down(recipe, SCENES)
     run(project, recipe)
     assert scored_arms(project) == arms
 

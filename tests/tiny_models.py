@@ -13,7 +13,7 @@ from ton_pipeline.bench.random_qwen import byte_vocabulary, chat_template, save_
 from ton_pipeline.project import Project
 
 FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl"]
-SAYS = "I see some shapes."
+SAYS = "I count big shapes"
 TEXT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -24,7 +24,9 @@ def builder(root):
         folder = root / family
         if family == "talking":
             return _talking(shutil.copytree(build("qwen2_5_vl"), folder))
-        if family.startswith("qwen"):
+        if family == "wide":  # vLLM has no kernels for narrower heads
+            save_random_qwen(folder, width=128, vision_width=64, head=64)
+        elif family.startswith("qwen"):
             save_random_qwen(folder, family)
         else:
             {"smolvlm": _smolvlm, "llava": _llava}[family](folder)
@@ -32,7 +34,7 @@ def builder(root):
         model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
         for name, weight in model.named_parameters():
             if weight.ndim == 2 and ("_proj" in name or "lm_head" in name):
-                weight.data = weight.data * 8
+                weight.data = weight.data * (3 if family == "wide" else 8)
         model.save_pretrained(folder)
         return folder
 
@@ -99,7 +101,7 @@ def _talking(folder):
     source, rng = model_source(Project(folder.parent), folder), random.Random(0)
     model = source.load()
     packed, optimizer = source.packed(model), torch.optim.Adam(model.parameters(), 5e-3)
-    for _ in range(100):
+    for _ in range(200):
         texts = ["".join(rng.choices(string.printable, k=rng.randint(5, 200))) for _ in range(2)]
         prompts = [source.prompter.prompt(example(folder.parent, 0), lambda *_, text=text: text) for text in texts]
         optimizer.zero_grad()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel
 
@@ -23,6 +23,11 @@ class Event:
     detail: str = ""
 
 
+def engine_of(params: dict[str, Any]) -> str | None:
+    """What generates a stage's text, if it generates any."""
+    return next((params[name]["engine"] for name in ("thoughts", "grpo", "evaluate") if name in params), None)
+
+
 @dataclass(frozen=True)
 class Job:
     project: Project
@@ -33,9 +38,32 @@ class Job:
     report: Callable[[Event], None]
     placement: dict[str, Any] = field(default_factory=dict)
     """Where the work runs, which changes no key."""
+    key: str = ""
+
+    @property
+    def engine(self) -> str | None:
+        return engine_of(self.params)
 
     def section(self, schema: type[S]) -> S:
         return schema.model_validate(self.params[schema.__name__.lower()])
+
+    def placed(self, schema: type[S]) -> S:
+        return schema.model_validate(self.placement.get(schema.__name__.lower(), {}))
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "project": [str(self.project.root), self.project.state_name],
+            "inputs": {name: str(folder) for name, folder in self.inputs.items()},
+            "out": str(self.out),
+            **{name: getattr(self, name) for name in ("params", "placement", "key")},
+        }
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any], report: Callable[[Event], None]) -> Self:
+        root, state_name = fields["project"]
+        inputs = {name: Path(folder) for name, folder in fields["inputs"].items()}
+        paths = {"project": Project(Path(root), state_name), "inputs": inputs, "out": Path(fields["out"])}
+        return cls(**fields | paths, report=report)
 
     def progress(self, text: str, done: int, total: int, detail: str = "") -> None:
         self.report(Event(text, done, total, detail))

@@ -15,10 +15,11 @@ def recipes() -> dict[str, Path]:
 @dataclass(frozen=True)
 class Project:
     root: Path
+    state_name: str = ".ton"
 
     @property
     def state(self) -> Path:
-        return self.root / ".ton"
+        return self.root / self.state_name
 
     @property
     def store(self) -> Path:
@@ -36,6 +37,9 @@ class Project:
     @property
     def warehouse(self) -> Path:
         return self.root / "warehouse.duckdb"
+
+    def checkpoint(self, key: str) -> Path:
+        return self.cache / "checkpoints" / f"{key}.pt"
 
     def path(self, written: str) -> Path:
         """A path as an experiment file gives it, with either kind of slash."""

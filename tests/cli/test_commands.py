@@ -72,5 +72,6 @@ def test_score_prints_a_line_for_each_completion(project):
 
 
 def test_status_and_the_definitions_load_without_torch(project):
-    code = "import sys, ton_pipeline.cli.status, ton_pipeline.cli.run, ton_assets.definitions; print('torch' in sys.modules)"
+    modules = "ton_pipeline.cli.status, ton_pipeline.cli.run, ton_assets.definitions"
+    code = f"import sys, {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=project.root, text=True) == "False\n"

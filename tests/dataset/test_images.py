@@ -3,7 +3,7 @@ import io
 import pytest
 from PIL import Image
 
-from tests.helpers import ingest, picture, save_pictures, sql, write_csv, write_experiment, run
+from tests.helpers import ingest, picture, run, save_pictures, sql, write_csv, write_experiment
 from ton_pipeline.dataset.examples import image_path
 from ton_pipeline.dataset.images import store_image
 from ton_pipeline.errors import TonError

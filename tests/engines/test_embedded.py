@@ -11,7 +11,7 @@ from tests.helpers import example, model_source
 from tests.tiny_models import FAMILIES
 from ton_pipeline.engines import kv_cache
 from ton_pipeline.engines.interface import Request
-from ton_pipeline.engines.local import local_engine
+from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.engines.plain import PlainEngine
 from ton_pipeline.prompts import think_prompt
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.helpers import SKIP, artifact, example, model_source, run, sql, tiny_experiment, write_experiment
-from ton_pipeline.engines.local import local_engine
+from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.evaluation import predictions
 from ton_pipeline.prompts import think_prompt
 

@@ -23,6 +23,11 @@ START = "model: some/model\ndataset: {source: scenes}\n"
         (START + "tuning: {vision: true}", "needs `method: full`"),
         (START + "grpo: {generations: 1}", "grpo.generations"),
         (START + "grpo: {rewards: [mine.py:f]}", "there is no file"),
+        (START + "grpo: {trl: {num_iterations: 2}}", "grpo.trl.num_iterations: unknown key"),
+        (START + "server: {url: 'http://me:secret@host/v1'}", "with no password"),
+        (START + "server: {api_key_env: sk-secret}", "never the key itself"),
+        (START + "server: {api_key: sk-secret}", "Did you mean `api_key_env`?"),
+        (START + "evaluate: {engine: server}", "Give its address in `server.url`"),
         (START + "seeds: [1, 1]", "`seeds` repeats"),
         ("dataset: {source: scenes}", "model: this key is required"),
         ("model: ./gone\ndataset: {source: scenes}", "model: there is no folder"),
@@ -41,6 +46,7 @@ def test_a_mistake_names_the_key_and_the_remedy_and_spares_other_files(project, 
     plan = plan_project(project)
     assert plan.broken["exp"].startswith("exp.yaml: ")
     assert message in plan.broken["exp"]
+    assert "secret" not in plan.broken["exp"]
     assert list(plan.nodes) == ["other"]
 
 

@@ -105,5 +105,5 @@ def test_too_many_rejects_fail_the_stage_with_their_causes(project, tiny):
 
 def test_a_cuda_machine_without_vllm_is_told_so(project, monkeypatch):
     monkeypatch.setattr(machine, "gpu_capabilities", lambda: (9.0,))
-    monkeypatch.setattr(machine, "has_vllm", lambda: False)
+    monkeypatch.setattr(machine, "has", lambda package: False)
     assert any("uv run --extra vllm" in warning for warning in preflight(plan_project(project).all_nodes()))

@@ -1,5 +1,7 @@
 """On the same rollouts, the fast path gives stock TRL's loss and gradients."""
 
+import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,8 @@ from transformers import TrainerCallback
 from tests.helpers import SKIP, example, model_source
 from tests.tiny_models import FAMILIES
 from ton_pipeline.answers.scoring import Scorer
-from ton_pipeline.bench.scripted import scripted_trainer
+from ton_pipeline.bench.scripted import _ScriptedEngine, scripted_trainer
+from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.schema import Grpo, Sft, Tuning
 from ton_pipeline.models import attention, packed
 from ton_pipeline.prompts import think_prompt
@@ -19,6 +22,7 @@ from ton_pipeline.training.grpo import grpo_config
 from ton_pipeline.training.sft import sft_config
 from ton_pipeline.training.sft_trainer import PackedSftTrainer
 from ton_pipeline.training.stock import stock_sft_trainer
+from ton_pipeline.training.weights import shard, trainable_model
 
 TOLERANCE = 1e-4
 """Of the gradient's norm."""
@@ -34,7 +38,7 @@ GROUPS = [
 
 class Gradients(TrainerCallback):
     def on_pre_optimizer_step(self, args, state, control, model, **_):
-        self.named = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+        self.named = {name: ranks.whole(p.grad).clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
 def disturb(model):
@@ -42,7 +46,8 @@ def disturb(model):
     generator = torch.Generator().manual_seed(1)
     for weight in model.parameters():
         if weight.requires_grad:
-            weight.data += 0.002 * torch.randn(weight.shape, generator=generator)
+            noise = 0.002 * torch.randn(weight.shape, generator=generator).to(weight.device)
+            weight.data += ranks.placed_like(noise, weight)
 
 
 def one_step(trainer):
@@ -66,19 +71,28 @@ def tasks(source, folder, images=1):
     return [Task(each, source.prompter.prompt(each, think_prompt)) for each in examples]
 
 
-def arguments(project):
-    return setup.arguments(project.root / "out", 0, "float32") | {"activation_checkpointing": True, "max_grad_norm": 0}
+def arguments(project, sharded):
+    shared = setup.arguments(project.root / "out", 0, "float32", sharded=sharded)
+    return shared | {"activation_checkpointing": True, "max_grad_norm": 0}
 
 
-def grpo_step(project, folder, tuning, beta, *, ours, groups=GROUPS, images=1, max_pixels=12544, **options):
+def grpo_step(
+    project, folder, tuning, beta, *, ours, groups=GROUPS, images=1, max_pixels=12544, sharded=False, **options
+):
     source = model_source(project, folder, max_pixels)
     options = {"prompts_per_step": len(groups), "prompts_per_pass": 2, "temperature": 0.8} | options
-    settings = Grpo(steps=1, generations=4, beta=beta, learning_rate=1e-3, max_tokens=80, **options)
+    settings = Grpo(steps=1, generations=4, beta=beta, learning_rate=1e-3, max_tokens=500, **options)
     completions = [source.prompter.target(text) for group in groups for text in group]
-    judge, args = Judge(settings, Scorer(project), source.prompter), grpo_config(settings, arguments(project))
-    model, work = setup.trainable_model(source, "base", tuning, 0), tasks(source, project.root, images)[: len(groups)]
-    result = one_step(scripted_trainer(model, source, tuning, work, completions, args, judge, ours=ours))
-    assert [row["completion"].strip() for row in judge.rollouts()] == [text for group in groups for text in group]
+    judge, args = (
+        Judge(settings, Scorer(project), source.prompter, []),
+        grpo_config(settings, arguments(project, sharded)),
+    )
+    model, work = trainable_model(source, "base", tuning, 0), tasks(source, project.root, images)[: len(groups)]
+    result = one_step(
+        scripted_trainer(model, source, tuning, work, completions, args, judge, ours=ours, sharded=sharded)
+    )
+    judge.end_step(1)
+    assert [row["completion"].strip() for row in judge.rollouts] == [text for group in groups for text in group]
     return result
 
 
@@ -117,20 +131,40 @@ def test_grpo_on_the_real_smolvlm(project, tuning, beta):
     assert_same(*(grpo_step(project, folder, TUNINGS[tuning], beta, ours=ours, **options) for ours in (True, False)))
 
 
+def sft_step(project, folder, tuning, per_pass, *, ours, sharded=False):
+    source = model_source(project, folder)
+    pairs = zip(tasks(source, project.root), GROUPS, strict=True)
+    rows = [(task.prompt, source.prompter.target(group[3])) for task, group in pairs]
+    args = sft_config(Sft(batch_size=4, examples_per_pass=per_pass, learning_rate=1e-3), 1, arguments(project, sharded))
+    model = trainable_model(source, "base", tuning, 0)
+    if not ours:
+        return one_step(stock_sft_trainer(model, source.prompter, rows, [0, 1, 2, 3], args))
+    fast = source.packed(model, train_vision=tuning.vision)
+    if sharded:
+        shard(fast)
+    return one_step(PackedSftTrainer(model, fast, rows, [0, 1, 2, 3], args))
+
+
 @pytest.mark.parametrize("tuning", ["lora", "vision"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sft(project, tiny, family, tuning):
-    def step(ours):
-        source = model_source(project, tiny(family))
-        rows = [
-            (task.prompt, source.prompter.target(g[3]))
-            for task, g in zip(tasks(source, project.root), GROUPS, strict=True)
-        ]
-        args = sft_config(Sft(batch_size=4, examples_per_pass=2, learning_rate=1e-3), 1, arguments(project))
-        model = setup.trainable_model(source, "base", TUNINGS[tuning], 0)
-        if ours:
-            fast = source.packed(model, train_vision=TUNINGS[tuning].vision)
-            return one_step(PackedSftTrainer(model, fast, rows, [0, 1, 2, 3], args))
-        return one_step(stock_sft_trainer(model, source.prompter, rows, [0, 1, 2, 3], args))
+    """For Qwen models stock TRL averages the passes' means, so it gives the step's mean only in one pass."""
+    ours = sft_step(project, tiny(family), TUNINGS[tuning], 2, ours=True)
+    assert_same(ours, sft_step(project, tiny(family), TUNINGS[tuning], 4, ours=False))
 
-    assert_same(step(True), step(False))
+
+def test_the_importance_correction_weighs_a_long_thought_as_it_does_a_skip(project, tiny, monkeypatch):
+    """The engine finds every token 0.003 more likely than the trainer does. Summed, that would be 0.96 against 0.30."""
+    groups, generate = [[RIGHT, f"<think>{'a' * 400}</think><answer>4</answer>"] * 2], _ScriptedEngine.generate
+    options = {"ours": True, "groups": groups, "temperature": 1}
+    loss, exact = grpo_step(project, tiny("smolvlm"), TUNINGS["lora"], 0, **options)
+
+    def a_little_off(self, *arguments):
+        generations = generate(self, *arguments)
+        scored = [(r.prompt, g.ids) for r, g in zip(arguments[0], generations, strict=True)]
+        log_probs = self.engine.model.log_probs(self.engine.model.model, scored)
+        return [replace(g, log_probs=tuple((p + 0.003).tolist())) for g, p in zip(generations, log_probs, strict=True)]
+
+    monkeypatch.setattr(_ScriptedEngine, "generate", a_little_off)
+    corrected = grpo_step(project, tiny("smolvlm"), TUNINGS["lora"], 0, **options)
+    assert_same(corrected, (loss, {name: grad * math.exp(-0.003) for name, grad in exact.items()}))

@@ -4,8 +4,10 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import TrainerCallback
+from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
-from tests.helpers import SKIP, artifact, nodes, run, sql, tiny_experiment, write_experiment
+from tests.helpers import SKIP, artifact, nodes, noisy_rewards, run, sql, tiny_experiment, write_experiment
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.schema import Tuning
 from ton_pipeline.job import Job
@@ -15,11 +17,19 @@ from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.pipeline.outputs import Outputs
 from ton_pipeline.training import setup
 from ton_pipeline.training.sft import training_rows
+from ton_pipeline.training.weights import trainable_model
 
 BEFORE_SFT = ("dataset", "thoughts", "corpus")
 LEARNS = {
     "sft": {"steps": 120, "batch_size": 2, "learning_rate": 0.01},
-    "grpo": {"steps": 3, "prompts_per_step": 2, "generations": 8, "max_tokens": 60, "learning_rate": 0.001},
+    "grpo": {
+        "steps": 3,
+        "prompts_per_step": 2,
+        "generations": 8,
+        "max_tokens": 60,
+        "learning_rate": 0.001,
+        "skip_reward": 1,
+    },
     "evaluate": {"max_tokens": 60},
 }
 
@@ -109,10 +119,13 @@ def test_grpo_refuses_more_prompts_a_step_than_there_are(project, tiny):
 
 
 def test_grpo_continues_the_sft_adapter_with_it_as_the_reference(project, tiny):
-    write_experiment(project, tiny_experiment(project, tiny("qwen2_5_vl"), **LEARNS))
+    experiment = tiny_experiment(project, tiny("qwen2_5_vl"))
+    experiment["sft"] |= {"learning_rate": 0.01}
+    experiment["grpo"] |= {"learning_rate": 0.001, "rewards": noisy_rewards(project)}
+    write_experiment(project, experiment)
     run(project)
     source, ids = ModelSource(job_of(project, "grpo")), torch.arange(20)[None]
-    start = setup.trainable_model(source, "sft", Tuning(), 0)(input_ids=ids).logits
+    start = trainable_model(source, "sft", Tuning(), 0)(input_ids=ids).logits
     assert torch.allclose(start, source.load("sft")(input_ids=ids).logits, atol=1e-4)
     assert not torch.allclose(start, source.load("base")(input_ids=ids).logits, atol=1e-2)
     first, *_, last = (kl for (kl,) in sql(project, "select kl from training_steps where stage = 'grpo' order by step"))
@@ -147,7 +160,7 @@ def test_groups_without_reward_spread_bring_a_warning(project, tiny):
 def test_decodings_lean_layers_equal_the_real_ones_and_leave_them_as_they_were(project, tiny):
     write_experiment(project, tiny_experiment(project, tiny("qwen2_5_vl")))
     run(project, stages=(*BEFORE_SFT, "sft"))
-    model, ids = setup.trainable_model(ModelSource(job_of(project, "grpo")), "sft", Tuning(), 0), torch.arange(20)[None]
+    model, ids = trainable_model(ModelSource(job_of(project, "grpo")), "sft", Tuning(), 0), torch.arange(20)[None]
     before, logits = {name: weight.clone() for name, weight in model.state_dict().items()}, model(input_ids=ids).logits
     lean = LeanLayers(model.get_base_model(), model.model.model.language_model)
     for _ in range(2):
@@ -180,3 +193,18 @@ def test_the_schedule_shows_every_example_once_an_epoch():
     order = setup.schedule(10, 5, 4, seed=0)
     assert sorted(order[:10]) == sorted(order[10:]) == list(range(10))
     assert order[:10] != order[10:]
+
+
+def test_trainer_options_and_trackers_pass_through(project, tiny, monkeypatch):
+    logged = []
+
+    class Tracker(TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            logged.append((args.run_name, args.weight_decay, logs.get("learning_rate"), "skip_rate" in logs))
+
+    monkeypatch.setitem(INTEGRATION_TO_CALLBACK, "wandb", Tracker)
+    experiment = tiny_experiment(project, tiny("smolvlm"), report_to=["wandb"])
+    experiment["sft"] |= {"learning_rate": 0.01, "trl": {"weight_decay": 0.25, "lr_scheduler_type": "constant"}}
+    write_experiment(project, experiment)
+    run(project, stages=(*BEFORE_SFT, "sft"))
+    assert logged[:2] == [("exp/ton/sft", 0.25, 0.01, True)] * 2

@@ -84,7 +84,8 @@ def add(db, rows, experiment="e", arm="ton"):
             [experiment, index, group, group, step, length],
         )
         db.execute(
-            "insert into predictions values (?, ?, 0, 'grpo', 'test', 'auto', ?, '', true, ?, true, true, true, false, 9, 10, 1)",
+            "insert into predictions "
+            "values (?, ?, 0, 'grpo', 'test', 'auto', ?, '', true, ?, true, true, true, false, 9, 10, 1)",
             [experiment, arm, index, correct],
         )
 

@@ -81,7 +81,7 @@ def _serve() -> None:
     for line in sys.stdin:
         signal.alarm(60)  # ends this process if its parent died during an endless calculation
         text, gold = json.loads(line)
-        # math-verify overlooks a number that touches a tag, so a skip would score 0. The authors' data has spaces there.
+        # math-verify overlooks a number that touches a tag, so a skip would score 0. The authors pad their tags.
         answer = parse(text, parsing_timeout=None) or parse(TAG.sub(r" \1 ", text), parsing_timeout=None)
         print(bool(verify(answer, parse(gold, parsing_timeout=None), timeout_seconds=None)), flush=True)
         signal.alarm(0)

@@ -6,8 +6,10 @@ from typing import Any
 
 from trl import GRPOConfig
 
+from ton_pipeline.engines.embedded import EmbeddedEngine
 from ton_pipeline.engines.interface import Engine, Generation, Request
 from ton_pipeline.engines.plain import Steering
+from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.schema import Tuning
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.models.prompter import Ids
@@ -36,13 +38,17 @@ def scripted_trainer(
     judge: Judge,
     *,
     ours: bool,
+    sharded: bool = False,
 ) -> Any:
     """Each task comes once, in order. `completions` has each task's group in turn."""
-    order, script = list(range(len(tasks))), iter(completions)
+    share = args.generation_batch_size // ranks.count()
+    script = (ids for index, ids in enumerate(completions) if index // share % ranks.count() == ranks.own())
+    order = list(range(len(tasks)))
     if ours:
-        trainer = PackedGrpoTrainer(model, source.packed(model, train_vision=tuning.vision), tasks, order, args, judge)
-        trainer.engine = _ScriptedEngine(trainer.engine, script)
-        return trainer
+        packed = source.packed(model, train_vision=tuning.vision)
+        decoding = source.packed(source.load(), train_vision=tuning.vision) if sharded else packed
+        engine = _ScriptedEngine(EmbeddedEngine(decoding), script)
+        return PackedGrpoTrainer(model, packed, engine, tasks, order, args, judge, sharded=sharded)
     generate = model.generate
 
     def steered(**inputs: Any) -> Any:

@@ -1,7 +1,5 @@
 """One side's clock. It waits for its turn before each round, so that the sides alternate and never overlap."""
 
-import resource
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,17 +10,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import TrainerCallback
 
+from ton_pipeline.machine import peak_bytes
+
 
 def now() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
-
-
-def peak_bytes() -> int:
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def matmul_peak(dtype: torch.dtype, device: torch.device) -> float:

@@ -37,6 +37,7 @@ from ton_pipeline.training.grpo import grpo_config
 from ton_pipeline.training.sft import sft_config
 from ton_pipeline.training.sft_trainer import PackedSftTrainer
 from ton_pipeline.training.stock import stock_sft_trainer
+from ton_pipeline.training.weights import trainable_model
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GROUPS, SFT_IMAGES, EVALUATED = 4, 4, 8
@@ -71,7 +72,7 @@ class Side:
             max_tokens=max(map(len, completions)),
             skip_bonus=0.2,
         )
-        judge = Judge(settings, Scorer(self.project), self.prompter)
+        judge = Judge(settings, Scorer(self.project), self.prompter, [])
         timed = range(len(groups) - GROUPS * self.ours)
         judged = [
             judge(0, tasks[i], [Generation(ids, False) for ids in completions[i * size : (i + 1) * size]])
@@ -81,7 +82,7 @@ class Side:
         self.stopwatch.facts["flat_groups"] = fmean(group.flat for group in judged)
 
         model, args = (
-            setup.trainable_model(self.source, "base", self.tuning, 0),
+            trainable_model(self.source, "base", self.tuning, 0),
             grpo_config(settings, self._arguments()),
         )
         trainer = scripted_trainer(model, self.source, self.tuning, tasks, completions, args, judge, ours=self.ours)
@@ -104,7 +105,7 @@ class Side:
             order += [len(rows) - size + index for index in setup.schedule(size, 2, size, 0)]
         settings, steps = Sft(batch_size=8, learning_rate=1e-6), 2 * 3 * SFT_IMAGES // 8
         args = sft_config(settings, steps * len(self.steps), self._arguments())
-        model = setup.trainable_model(self.source, "base", self.tuning, 0)
+        model = trainable_model(self.source, "base", self.tuning, 0)
         if self.ours:
             self._train(PackedSftTrainer(model, self.source.packed(model), rows, order, args), steps)
         else:
@@ -170,7 +171,11 @@ class Side:
         texts = [group["completions"][index % 8].strip() for index in range(self.workload.generations)]
         if not self.workload.thought_tokens:
             return [self.prompter.target(text) for text in texts]
-        rng, words, completions = random.Random(seed), " the red blue cube left right one two and is of".split(), []
+        rng, words, completions = (
+            random.Random(seed),
+            ["the", "red", "blue", "cube", "left", "right", "one", "two", "and", "is", "of"],
+            [],
+        )
         for index, text in enumerate(texts):
             room = self.workload.thought_tokens - len(self.prompter.target(write_completion("So", "3")))
             thought = " ".join(["So", *rng.choices(words, k=room)]) if index % 2 else SKIP

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ton_pipeline import machine
-from ton_pipeline.errors import TonError
+from ton_pipeline.errors import advice_for
 from ton_pipeline.project import Project, recipes
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -58,12 +58,15 @@ def run(
     experiment: Annotated[str, typer.Argument(help="An experiment, or a recipe to start one from.")],
     until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.")] = None,
     arm: Annotated[list[str] | None, typer.Option(help="Run this arm only. It can be repeated.")] = None,
+    trial: Annotated[
+        bool, typer.Option("--trial", help="Run a few steps of each stage, and project the rest.")
+    ] = False,
     project: Folder = None,
 ) -> None:
     """Materialize what is stale or missing, and print the results."""
     from ton_pipeline.cli.run import run_experiment
 
-    run_experiment(_project(context, project), experiment, until, arm or [])
+    run_experiment(_project(context, project), experiment, until, arm or [], trial=trial)
 
 
 @app.command()
@@ -121,6 +124,18 @@ def score(
 
 
 @app.command()
+def gc(
+    context: typer.Context,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+    project: Folder = None,
+) -> None:
+    """Show what no experiment uses, and remove it on confirmation."""
+    from ton_pipeline.cli.gc import collect
+
+    collect(_project(context, project), confirmed=yes)
+
+
+@app.command()
 def bench(
     workloads: Annotated[list[str] | None, typer.Argument(help="By default all.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Timed rounds for each side.")] = 3,
@@ -136,5 +151,7 @@ def main() -> None:
     os.environ.update(machine.NO_TELEMETRY)
     try:
         app()
-    except TonError as error:
-        sys.exit(f"Error: {error}")
+    except Exception as error:
+        if (advice := advice_for(error, Path.cwd())) is None:
+            raise
+        sys.exit(f"Error: {advice}")

@@ -14,7 +14,7 @@ from ton_pipeline.errors import TonError, suggest
 def run_bench(names: list[str], rounds: int, *, as_json: bool) -> None:
     for name in sorted(set(names) - set(WORKLOADS)):
         raise TonError(f"There is no workload `{name}`. {suggest(name, WORKLOADS)}")
-    os.environ.update(machine.worker_environment())
+    os.environ.update(machine.worker_environment(), CUDA_VISIBLE_DEVICES=",".join(machine.gpus()[:1]))
     results = []
     for name in names or WORKLOADS:
         result = compare(WORKLOADS[name], rounds, lambda text, name=name: print(f"{name}: {text}", file=sys.stderr))  # type: ignore[misc]
@@ -25,10 +25,11 @@ def run_bench(names: list[str], rounds: int, *, as_json: bool) -> None:
 
 
 def _describe(result: dict[str, Any]) -> str:
+    ratios, memory = result["ratios"], result["memory_ratio"]
     lines = [
-        f"{result['workload']}: {result['ratio']:.1f}× as fast (rounds {min(result['ratios']):.1f} to {max(result['ratios']):.1f})",
+        f"{result['workload']}: {result['ratio']:.1f}× as fast (rounds {min(ratios):.1f} to {max(ratios):.1f})",
         f"  time      {result['seconds']:.1f} s against {result['stock_seconds']:.1f} s",
-        f"  memory    {result['gigabytes']:.1f} GB against {result['stock_gigabytes']:.1f} GB, {result['memory_ratio']:.2f}×",
+        f"  memory    {result['gigabytes']:.1f} GB against {result['stock_gigabytes']:.1f} GB, {memory:.2f}×",
         f"  our time  {', '.join(f'{name} {share:.0%}' for name, share in result['phases'].items())}",
         f"  our rate  {result['share_of_peak']:.0%} of this machine's {result['peak_gflops']:.0f} GFLOP/s",
     ]

@@ -42,7 +42,7 @@ def print_json(result: Result) -> None:
 
 def _cell(value: Any) -> str:
     text = (
-        "" if value is None else f"{value:.3f}" if isinstance(value, float) and 1e-3 <= abs(value or 1) else str(value)
+        "" if value is None else f"{value:.3f}" if isinstance(value, float) and abs(value or 1) >= 1e-3 else str(value)
     )
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 

@@ -14,7 +14,7 @@ from ton_pipeline.warehouse.build import publish
 from ton_pipeline.warehouse.query import Result, query
 
 
-def run_experiment(project: Project, experiment: str, until: str | None, arms: list[str]) -> None:
+def run_experiment(project: Project, experiment: str, until: str | None, arms: list[str], *, trial: bool) -> None:
     name, display = experiment_name(experiment), Display()
     if name not in project.own_experiments() and name in recipes():
         display.console.print(f"Wrote {project.init(name)}", markup=False, highlight=False)
@@ -23,6 +23,10 @@ def run_experiment(project: Project, experiment: str, until: str | None, arms: l
     for other in plan.broken.values():
         display.warn(other)
 
+    if trial:
+        from ton_pipeline.cli.trial import run_trial
+
+        return run_trial(project, nodes, display)
     if pending := [node for node in nodes if not _in_step(node, outputs)]:
         for warning in preflight(node for node in pending if not outputs.find(node)):
             display.warn(warning)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ton_pipeline.errors import TonError
+from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.job import Job
 from ton_pipeline.project import Project
 from ton_pipeline.store.tables import COLUMNS, read_table
@@ -50,3 +50,14 @@ def training_examples(job: Job) -> list[Example]:
             "The dataset has no `train` rows. Add some, or set `sft: null` and `grpo: null` to evaluate only."
         )
     return examples
+
+
+def held_out(examples: list[Example], splits: list[str] | None) -> list[Example]:
+    present = {example.split for example in examples}
+    for split in splits or []:
+        if split not in present:
+            raise TonError(f"evaluate.splits: the dataset has no split `{split}`. {suggest(split, present)}")
+    chosen = [example for example in examples if example.split in (splits or present - {"train"})]
+    if not chosen:
+        raise TonError("The dataset has no held-out rows. Add images, or raise `dataset.fractions.test`.")
+    return sorted(chosen, key=lambda example: example.images)  # questions on one image share its prefill

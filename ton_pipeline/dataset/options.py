@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from ton_pipeline.answers.scoring import KINDS
 from ton_pipeline.errors import TonError, suggest
-from ton_pipeline.experiment.schema import Count, Rate, Section, named
+from ton_pipeline.experiment.section import Count, Rate, Section, named
 from ton_pipeline.experiment.validation import validate
 from ton_pipeline.plugins import is_plugin
 
@@ -51,7 +51,7 @@ class SuperClevr(Source):
     path: str = "data/super_clevr"
     """The folder that holds `images/` and the list, scenes or questions."""
     questions: Literal["list", "items", "counting", "all"] = "list"
-    """`list` is the paper's 200 questions, `items` counts each scene's objects, and the rest read the question files."""
+    """`list` is the paper's 200 questions, `items` counts each scene's objects, and the rest read question files."""
 
 
 class GeoQa(Source):
@@ -79,7 +79,7 @@ class Aitz(Source):
         Annotated[list[Literal["general", "google_apps", "install", "web_shopping", "single"]], Field(min_length=1)]
         | None
     ) = None
-    """The domains of `train` and `test`. Each other domain's test episodes become a split of its name. By default all."""
+    """The domains of `train` and `test`, by default all. Each other domain's test episodes are a split of its name."""
     history: Annotated[int, Field(ge=0)] = 4
     """Earlier actions shown in the question."""
 

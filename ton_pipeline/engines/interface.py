@@ -26,6 +26,8 @@ class Generation:
     truncated: bool
     forced_log_probs: tuple[float, ...] = ()
     """How likely the model found each forced token."""
+    log_probs: tuple[float, ...] = ()
+    """Of the sampled tokens, from an engine whose numbers may differ from the trainer's."""
 
 
 class Engine(Protocol):

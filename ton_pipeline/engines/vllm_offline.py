@@ -1,71 +1,68 @@
 """vLLM's offline engine, in a process of its own, which may belong to another Python environment."""
 
+import contextlib
 import json
 import os
+import re
 import subprocess
-from collections.abc import Sequence
+import sys
 from pathlib import Path
 from typing import Any
 
-from ton_pipeline.engines.interface import Generation, Request
+from ton_pipeline.engines.remote import Call, RemoteEngine, Reply
 from ton_pipeline.errors import TonError
+from ton_pipeline.models.loading import is_adapter
 from ton_pipeline.models.prompter import Prompter
 
+# vLLM makes a process group of its own, and must not join the trainer's.
+_TRAINERS = re.compile(r"(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
 
-class VllmEngine:
-    def __init__(
-        self, python: str, folder: Path, prompter: Prompter, precision: str, context: int, images: int
-    ) -> None:
-        """`context` and `images` are the most tokens and images that a request will have."""
-        self.prompter = prompter
+
+class VllmEngine(RemoteEngine):
+    def __init__(self, prompter: Prompter, python: str | None, options: dict[str, Any], gpus: list[str] | None) -> None:
+        """`options` are those of `vllm.LLM`. `gpus` narrows the visible ones."""
+        super().__init__(prompter)
+        environment = {name: value for name, value in os.environ.items() if not _TRAINERS.fullmatch(name)}
+        environment |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
         replies, write_end = os.pipe()  # vLLM logs to standard output
         self._replies = os.fdopen(replies, encoding="utf-8")
         self._process = subprocess.Popen(
-            [python, "-P", str(Path(__file__).with_name("vllm_process.py")), str(write_end)],
+            [python or sys.executable, "-P", str(Path(__file__).with_name("vllm_process.py")), str(write_end)],
             stdin=subprocess.PIPE,
             pass_fds=[write_end],
             text=True,
-            env={"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", **os.environ},
+            env={"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", **environment},
         )
         os.close(write_end)
-        self.version: str = self._ask(
-            {
-                "model": str(folder),
-                "dtype": precision,
-                "max_model_len": context,
-                "limit_mm_per_prompt": {"image": images, "video": 0},
-                "mm_processor_kwargs": prompter.image_options,
-            }
-        )
+        self._ask("start", options=options)
 
-    def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
-        assert not any(request.forced or request.banned for request in requests), "vLLM does not force modes"
-        sampling = {
-            "max_tokens": max_tokens,
-            "temperature": temperature,
-            "stop_token_ids": sorted(self.prompter.end_ids),
-            "logit_bias": {self.prompter.image_id: -100},
-        }
-        prompts = [{"text": r.prompt.text, "images": list(map(str, r.prompt.images)), "seed": r.seed} for r in requests]
-        replies = self._ask({"prompts": prompts, "sampling": sampling})
-        for request, reply in zip(requests, replies, strict=True):
-            if tuple(reply["prompt_ids"]) != request.prompt.ids:
-                raise TonError(
-                    f"vLLM {self.version} made {len(reply['prompt_ids'])} tokens of a prompt that training would see as "
-                    f"{len(request.prompt.ids)}, or other tokens. Set `thoughts.engine: transformers` for this model."
-                )
-        return [Generation(tuple(reply["ids"]), reply["finish"] == "length") for reply in replies]
+    def use(self, checkpoint: Path) -> None:
+        self._ask("use", folder=str(checkpoint), adapter=is_adapter(checkpoint))
 
     def close(self) -> None:
-        self._process.communicate()
+        with contextlib.suppress(BrokenPipeError, ValueError):
+            self._process.communicate()
         self._replies.close()
 
-    def _ask(self, message: object) -> Any:
-        print(json.dumps(message), file=self._process.stdin, flush=True)
+    def _call(self, calls: list[Call]) -> list[Reply]:
+        messages = [
+            {
+                "ids": [*self.prompter.encode(call.prompt.text), *call.forced],
+                "images": list(map(str, call.prompt.images)),
+                "scored_from": len(call.prompt.ids),
+                "sampling": call.sampling,
+            }
+            for call in calls
+        ]
+        return [Reply(**reply) for reply in self._ask("generate", calls=messages)]
+
+    def _ask(self, action: str, **arguments: Any) -> Any:
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps([action, arguments]), file=self._process.stdin, flush=True)
         reply = json.loads(self._replies.readline() or '{"error": "its process ended"}')
         if "error" in reply:
-            self.close()
             raise TonError(
-                f"vLLM failed: {reply['error']}\nIts log is in .ton/logs. `thoughts.engine: transformers` avoids it."
+                f"vLLM failed: {reply['error']}\nIts log is in .ton/logs. Short of memory, change `vllm.gpu_memory`. "
+                "The stage's `engine: transformers` does without vLLM."
             )
         return reply["result"]

@@ -1,49 +1,75 @@
 """Serves vLLM's offline engine over pipes. It runs as a script and imports nothing of this package."""
 
+import itertools
 import json
 import os
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 
-def _results() -> Iterator[Any]:
-    options = json.loads(sys.stdin.readline())
+class _Engine:
+    def start(self, options: dict[str, Any]) -> None:
+        import torch
+        import vllm
 
-    import torch
-    import vllm
-    from PIL import Image
+        self.adapter, self.numbers = None, itertools.count(1)
+        self.llm = vllm.LLM(
+            **options,
+            generation_config="vllm",  # keeps the model's own sampling defaults out
+            logprobs_mode="processed_logprobs",  # after the temperature, as the trainer computes them
+            enforce_eager=not torch.cuda.is_available(),
+            seed=0,
+        )
 
-    # `generation_config="vllm"` keeps the model's own sampling defaults out.
-    engine = vllm.LLM(**options, generation_config="vllm", enforce_eager=not torch.cuda.is_available(), seed=0)
-    yield vllm.__version__
-    for line in sys.stdin:
-        message = json.loads(line)
-        sampling = message["sampling"] | {"top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0, "detokenize": False}
-        sampling["logit_bias"] = {int(token): bias for token, bias in sampling["logit_bias"].items()}
-        prompts = [
-            {"prompt": prompt["text"], "multi_modal_data": {"image": [Image.open(path) for path in prompt["images"]]}}
-            for prompt in message["prompts"]
-        ]
-        parameters = [vllm.SamplingParams(**sampling, seed=prompt["seed"]) for prompt in message["prompts"]]
-        yield [
-            {
-                "prompt_ids": out.prompt_token_ids,
-                "ids": list(out.outputs[0].token_ids),
-                "finish": out.outputs[0].finish_reason,
-            }
-            for out in engine.generate(prompts, parameters, use_tqdm=False)
-        ]
+    def use(self, folder: str, adapter: bool) -> None:
+        from vllm.lora.request import LoRARequest
+
+        if adapter:
+            number = next(self.numbers)  # vLLM would serve a known number from its cache
+            self.adapter = LoRARequest(f"step-{number}", number, folder)
+        else:
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+            self.llm.llm_engine.reset_encoder_cache()
+            self.llm.reset_mm_cache()
+        self.llm.reset_prefix_cache()
+
+    def generate(self, calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        import vllm
+        from PIL import Image
+
+        prompts, parameters = [], []
+        for call in calls:
+            images = [Image.open(path).convert("RGB") for path in call["images"]]
+            prompts.append({"prompt_token_ids": call["ids"], "multi_modal_data": {"image": images}})
+            bias = {int(token): value for token, value in call["sampling"]["logit_bias"].items()}
+            parameters.append(
+                vllm.SamplingParams(**call["sampling"] | {"logit_bias": bias}, logprobs=0, detokenize=False)
+            )
+        outputs = self.llm.generate(prompts, parameters, use_tqdm=False, lora_request=self.adapter)
+        return [_reply(output, call["scored_from"]) for call, output in zip(calls, outputs, strict=True)]
+
+
+def _reply(output: Any, start: int) -> dict[str, Any]:
+    def chosen(tokens: list[int], candidates: list[dict[int, Any]]) -> list[float]:
+        return [each[token].logprob for token, each in zip(tokens, candidates, strict=True)]
+
+    ids = output.prompt_token_ids
+    return {
+        "prompt_ids": ids,
+        "prompt_log_probs": chosen(ids[start:], output.prompt_logprobs[start:]) if output.prompt_logprobs else [],
+        "choices": [(list(each.token_ids), chosen(each.token_ids, each.logprobs)) for each in output.outputs],
+    }
 
 
 def _serve() -> None:
+    engine = _Engine()
     with os.fdopen(int(sys.argv[1]), "w", encoding="utf-8") as replies:
-        try:
-            for result in _results():
-                print(json.dumps({"result": result}), file=replies, flush=True)
-        except Exception as error:
-            print(json.dumps({"error": f"{type(error).__name__}: {error}"}), file=replies, flush=True)
-            raise
+        for action, arguments in map(json.loads, sys.stdin):
+            try:
+                print(json.dumps({"result": getattr(engine, action)(**arguments)}), file=replies, flush=True)
+            except Exception as error:
+                print(json.dumps({"error": f"{type(error).__name__}: {error}"}), file=replies, flush=True)
+                raise
 
 
 if __name__ == "__main__":

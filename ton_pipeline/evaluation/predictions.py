@@ -2,21 +2,24 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
-from ton_pipeline.dataset.examples import Example, read_examples
+from ton_pipeline.dataset.examples import Example, held_out, read_examples
 from ton_pipeline.engines.interface import Engine, Request
-from ton_pipeline.engines.local import local_engine
-from ton_pipeline.errors import TonError, suggest
+from ton_pipeline.engines.opening import Room, open_engine
+from ton_pipeline.execution.shards import Compute, in_shards
 from ton_pipeline.experiment.schema import Evaluate
 from ton_pipeline.hashing import digest
 from ton_pipeline.job import Figures, Job
+from ton_pipeline.models.fit import held_out_prompts
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.models.prompter import Prompt, Prompter
 from ton_pipeline.prompts import template
-from ton_pipeline.store.shards import in_shards
 from ton_pipeline.store.tables import Record, write_table
 
+REMOTE_SHARD = 256
 Prompts = dict[str, Prompt]
 """An example's prompt in each mode."""
 
@@ -31,19 +34,8 @@ def run(job: Job) -> Figures:
         "completions": len(records),
         "mean_tokens": sum(record["completion_tokens"] for record in records) / len(records),
         "truncated_rate": sum(record["truncated"] for record in records) / len(records),
-        "engine": "transformers",
+        "engine": settings.engine,
     }
-
-
-def held_out(examples: list[Example], splits: list[str] | None) -> list[Example]:
-    present = {example.split for example in examples}
-    for split in splits or []:
-        if split not in present:
-            raise TonError(f"evaluate.splits: the dataset has no split `{split}`. {suggest(split, present)}")
-    chosen = [example for example in examples if example.split in (splits or present - {"train"})]
-    if not chosen:
-        raise TonError("The dataset has no held-out rows. Add images, or raise `dataset.fractions.test`.")
-    return sorted(chosen, key=lambda example: example.images)  # questions on one image share its prefill
 
 
 def predict(engine: Engine, prompter: Prompter, batch: Sequence[Prompts], max_tokens: int) -> list[dict[str, Record]]:
@@ -79,26 +71,30 @@ def _checkpoint(job: Job, source: ModelSource, checkpoint: str, examples: list[E
     settings, prompter = job.section(Evaluate), source.prompter
     wording, direct = template(job.project, job.params["prompt"]["template"]), template(job.project, "direct")
     keys, tasks = [], {}
-    for example in examples:
-        prompts: Prompts = dict.fromkeys(settings.modes, prompter.prompt(example, wording))
+    for example, prompt in zip(
+        examples, held_out_prompts(prompter, examples, wording, settings.max_tokens), strict=True
+    ):
+        prompts: Prompts = dict.fromkeys(settings.modes, prompt)
         if checkpoint == "base" and settings.direct:
             prompts["direct"] = prompter.prompt(example, direct)
         keys.append(
             digest([image.stem for image in example.images], {m: (p.text, p.frame) for m, p in prompts.items()})
         )
         tasks[keys[-1]] = prompts
-    engine = functools.cache(lambda: local_engine(source, checkpoint))
-    results = in_shards(
-        job.project.cache
-        / "predictions"
-        / digest(source.identity(checkpoint), settings.max_tokens, job.params["version"]),
-        tasks,
-        lambda batch: predict(engine(), prompter, batch, settings.max_tokens),
-        settings.batch_size,
-        functools.partial(job.progress, checkpoint),
-    )
+    room = Room.of((prompt for prompts in tasks.values() for prompt in prompts.values()), settings.max_tokens)
+    identity = digest(source.identity(checkpoint), settings.engine, settings.max_tokens, job.params["version"])
+    size = settings.batch_size if settings.engine == "transformers" else REMOTE_SHARD
+    start = functools.partial(_predictor, checkpoint=checkpoint, room=room)
+    results = in_shards(job, checkpoint, job.project.cache / "predictions" / identity, tasks, start, size)
     return [
         {"checkpoint": checkpoint, "split": example.split, "mode": mode, "example_id": example.example_id, **record}
         for example, key in zip(examples, keys, strict=True)
         for mode, record in results[key].items()
     ]
+
+
+@contextmanager
+def _predictor(job: Job, checkpoint: str, room: Room) -> Iterator[Compute]:
+    source = ModelSource(replace(job, report=lambda event: None))
+    with open_engine(source, checkpoint, room) as engine:
+        yield lambda batch: predict(engine, source.prompter, batch, job.section(Evaluate).max_tokens)

@@ -1,48 +1,15 @@
-"""The keys of an experiment file. `dataset` has its own schema, in `dataset/options.py`."""
+"""The keys of an experiment file. Those of `dataset` are in `dataset/options.py`."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
-from ton_pipeline.errors import suggest
-from ton_pipeline.plugins import is_plugin
+from ton_pipeline.experiment.placement import Execution, Server, Tracker, Vllm
+from ton_pipeline.experiment.section import Count, Positive, Rate, Section, named
 
-Rate = Annotated[float, Field(ge=0, le=1)]
-Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
+EngineName = Literal["auto", "vllm", "server", "transformers"]
 Mode = Literal["auto", "think", "skip"]
 Checkpoint = Literal["base", "sft", "grpo"]
-
-
-def named(*builtin: str) -> AfterValidator:
-    """Accepts a built-in name or a user's `file.py:function`."""
-
-    def check(name: str) -> str:
-        if name not in builtin and not is_plugin(name):
-            hint = f"{suggest(name, builtin)} " if builtin else ""
-            raise ValueError(f"`{name}` is not known. {hint}Name your own function as `file.py:function`.")
-        return name
-
-    return AfterValidator(check)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown_keys(cls, given: Any) -> Any:
-        if isinstance(given, dict) and cls.model_config["extra"] == "forbid":
-            for key in given:
-                if key not in cls.model_fields:
-                    raise UnknownKeyError(str(key), suggest(str(key), cls.model_fields))
-        return given
-
-
-class UnknownKeyError(ValueError):
-    def __init__(self, key: str, hint: str) -> None:
-        super().__init__(f"unknown key. {hint}")
-        self.key = key
 
 
 class Image(Section):
@@ -66,10 +33,10 @@ class Prompt(Section):
 
 
 class Thoughts(Section):
-    engine: Literal["auto", "vllm", "transformers"] = "auto"
-    """`auto` is vLLM where it is installed beside a CUDA GPU, or where `python` is set."""
-    python: str | None = None
-    """The interpreter of another environment that has vLLM."""
+    engine: EngineName = "auto"
+    """`auto` is vLLM where it is installed beside a CUDA GPU, or where `vllm.python` is set."""
+    teacher: str | None = None
+    """Another model, by its name on `server`, that writes the thoughts in place of the base model."""
     template: Annotated[str, named("reverse")] = "reverse"
     """The prompt that asks for a thought."""
     max_tokens: Count = 256
@@ -92,7 +59,7 @@ class Corpus(Section):
 class Tuning(Section):
     method: Literal["lora", "full"] = "lora"
     """LoRA on the language model's linear layers, or all of its weights."""
-    rank: Count = 16
+    rank: Annotated[int, Field(ge=1, le=512)] = 16
     """The LoRA rank. Its scale, alpha over rank, is 2."""
     vision: bool = False
     """Also train the vision tower. It needs `method: full`, and turns the feature cache off."""
@@ -102,6 +69,26 @@ class Tuning(Section):
         if self.vision and self.method == "lora":
             raise ValueError("`vision: true` needs `method: full`: LoRA adapts the language model only.")
         return self
+
+
+class Trl(Section):
+    """The options of TRL's trainers that pass through, under TRL's names. The fast path honours no others."""
+
+    activation_checkpointing: bool | None = None
+    """By default on for a GPU, and off for a CPU."""
+    adam_beta1: Rate | None = None
+    adam_beta2: Rate | None = None
+    adam_epsilon: Positive | None = None
+    lr_scheduler_type: Literal["constant", "constant_with_warmup", "cosine", "linear"] | None = None
+    max_grad_norm: Annotated[float, Field(ge=0)] | None = None
+    warmup_steps: Annotated[int, Field(ge=0)] | None = None
+    weight_decay: Annotated[float, Field(ge=0)] | None = None
+
+
+class GrpoTrl(Trl):
+    loss_type: Literal["grpo", "dr_grpo"] | None = None
+    use_bias_correction_kl: bool | None = None
+    vllm_importance_sampling_clip_max: Positive | None = None
 
 
 class Sft(Section):
@@ -117,9 +104,12 @@ class Sft(Section):
     """By default 2e-4 for LoRA and 1e-5 for full tuning. It warms up for a tenth of the run, then follows a cosine."""
     max_tokens: Count = 4096
     """An example whose prompt and target are longer is rejected, never cut."""
+    trl: Trl = Trl()
 
 
 class Grpo(Section):
+    engine: EngineName = "auto"
+    """What samples the rollouts. `vllm` shares the trainer's GPUs."""
     steps: Count = 100
     """Optimizer steps."""
     prompts_per_step: Count = 8
@@ -146,6 +136,7 @@ class Grpo(Section):
     """Your own reward functions, added to format and outcome."""
     min_format_rate: Rate = 0.1
     """GRPO refuses to start from an SFT model that is well-formed less often than this."""
+    trl: GrpoTrl = GrpoTrl()
 
 
 class Scoring(Section):
@@ -154,6 +145,8 @@ class Scoring(Section):
 
 
 class Evaluate(Section):
+    engine: EngineName = "auto"
+    """What writes the completions."""
     checkpoints: Annotated[list[Checkpoint], Field(min_length=1)] = ["base", "sft", "grpo"]
     """Which checkpoints to evaluate, of those that the arm has."""
     modes: Annotated[list[Mode], Field(min_length=1)] = ["auto", "think", "skip"]
@@ -165,7 +158,7 @@ class Evaluate(Section):
     max_tokens: Count = 512
     """The longest completion. One that is cut off is marked `truncated`."""
     batch_size: Count = 32
-    """Examples decoded together."""
+    """Examples that the transformers engine decodes together."""
 
 
 class Settings(Section):
@@ -175,8 +168,10 @@ class Settings(Section):
     """A Hugging Face Hub name, or a folder."""
     revision: str | None = None
     """A branch, tag or commit of the Hub model. The commit that it names at first use is kept."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own Python code."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 on a GPU or processor where that is faster, and float32 elsewhere. Trained weights stay in float32."""
+    """`auto` is bfloat16 where the GPU or processor is faster in it. Trained weights stay in float32."""
     seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)] = [0]
     """The arm runs once for each seed, from its corpus on."""
     image: Image = Image()
@@ -188,6 +183,11 @@ class Settings(Section):
     grpo: Grpo | None = Grpo()
     scoring: Scoring = Scoring()
     evaluate: Evaluate = Evaluate()
+    execution: Execution = Execution()
+    vllm: Vllm = Vllm()
+    server: Server = Server()
+    report_to: list[Tracker] = []
+    """Trackers that also get the training curves. Install each one's package."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -198,6 +198,14 @@ class Settings(Section):
             self.grpo = self.grpo.model_copy(update={"learning_rate": 2e-5 if lora else 1e-6})
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError("`seeds` repeats a number. List each once.")
+        for name in ("thoughts", "grpo", "evaluate"):
+            section = getattr(self, name)
+            if section and not self.server.url and (section.engine == "server" or getattr(section, "teacher", None)):
+                raise ValueError(f"`{name}` asks for a server. Give its address in `server.url`.")
+        if self.thoughts.teacher and self.thoughts.engine not in ("auto", "server"):
+            raise ValueError("`thoughts.teacher` is a model on the server. Remove `thoughts.engine`.")
+        if self.execution.strategy == "fsdp" and lora:
+            raise ValueError("`execution.strategy: fsdp` is for `tuning.method: full`. LoRA has little to shard.")
         if not self.checkpoints():
             raise ValueError("`evaluate.checkpoints` names only stages that are `null` here. Add `base`.")
         return self

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ton_pipeline.errors import TonError
-from ton_pipeline.experiment.schema import UnknownKeyError
+from ton_pipeline.experiment.section import UnknownKeyError
 
 M = TypeVar("M", bound=BaseModel)
 

@@ -34,6 +34,7 @@ class ModelSource:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.precision: str = job.params["precision"]
+        self.remote_code: bool = job.params.get("trust_remote_code", False)
         self.dtype: torch.dtype = getattr(torch, self.precision)
 
     @functools.cached_property
@@ -42,14 +43,16 @@ class ModelSource:
         if "commit" not in self.job.params:
             folder = self.job.project.path(name)
         else:
-            folder = Path(snapshot_download(name, revision=self.job.params["commit"], allow_patterns=_FILES))
+            files = _FILES + ["*.py"] * self.remote_code
+            folder = Path(snapshot_download(name, revision=self.job.params["commit"], allow_patterns=files))
         if not (folder / "config.json").exists():
             raise TonError(f"model: `{name}` has no config.json. Name a whole transformers model, not an adapter.")
         return folder
 
     @functools.cached_property
     def prompter(self) -> Prompter:
-        prompter = Prompter(self.folder, self.job.section(Image), self.job.params["prompt"]["coordinates"])
+        coordinates = self.job.params["prompt"]["coordinates"]
+        prompter = Prompter(self.folder, self.job.section(Image), coordinates, remote_code=self.remote_code)
         if prompter.family is None:
             self.job.warn(
                 f"There is no fast path for `{prompter.config.model_type}` models. This stage falls back to stock "
@@ -62,12 +65,16 @@ class ModelSource:
         base = [self.job.params.get(key) for key in ("commit", "model_files", "precision", "image")]
         return digest(base, None if checkpoint == "base" else self._manifest(checkpoint)["content"])
 
+    def saved(self, checkpoint: str) -> Path:
+        """`own` is what this job has just trained."""
+        return self.folder if checkpoint == "base" else {"own": self.job.out, **self.job.inputs}[checkpoint] / "model"
+
     def load(self, checkpoint: str = "base", *, dtype: torch.dtype | None = None, trainable: bool = False) -> Any:
         """An adapter comes merged, unless it is to be trained further."""
-        saved = self.folder if checkpoint == "base" else self.job.inputs[checkpoint] / "model"
+        saved = self.saved(checkpoint)
         weights = self.folder if is_adapter(saved) else saved
         model: Any = AutoModelForImageTextToText.from_pretrained(
-            weights, dtype=dtype or self.dtype, trust_remote_code=False
+            weights, dtype=dtype or self.dtype, trust_remote_code=self.remote_code
         )
         if is_adapter(saved):
             from peft import PeftModel

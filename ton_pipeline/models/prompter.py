@@ -52,9 +52,16 @@ class Forcing:
 
 
 class Prompter:
-    def __init__(self, folder: Path, limits: Image, coordinates: str = "auto") -> None:
-        self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        self.processor: Any = AutoProcessor.from_pretrained(folder, padding_side="left", trust_remote_code=False)
+    def __init__(self, folder: Path, limits: Image, coordinates: str = "auto", *, remote_code: bool = False) -> None:
+        try:
+            self.config = AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
+            self.processor: Any = AutoProcessor.from_pretrained(
+                folder, padding_side="left", trust_remote_code=remote_code
+            )
+        except (ValueError, OSError) as error:
+            own_code = "It runs code of its own. If you trust that, set `trust_remote_code: true`."
+            cause = own_code if "custom code" in str(error) else str(error).splitlines()[0]
+            raise TonError(f"model: {folder} does not load. {cause}") from error
         if not hasattr(self.processor, "image_processor") or not self.processor.chat_template:
             raise TonError(f"model: {folder} is not a vision-language model with a chat template. Choose one that is.")
         self.tokenizer = self.processor.tokenizer
@@ -63,6 +70,7 @@ class Prompter:
         self.coordinates = (
             (self.family.coordinates if self.family else "unit") if coordinates == "auto" else coordinates
         )
+        self.context: int = self.config.get_text_config().max_position_embeddings
         self.image_id: int = self.config.image_token_id
         self._slots: dict[tuple[int, int], tuple[Ids, Tensor | None]] = {}
         control = [t.content for t in self.tokenizer.added_tokens_decoder.values() if t.special]

@@ -96,20 +96,18 @@ class _Planner:
 
     def _thoughts(self, arm: str, settings: Settings, dataset: Node) -> Node:
         def params(of: Settings) -> dict[str, Any]:
-            engine = of.thoughts.engine
-            if engine == "auto":
-                engine = "vllm" if of.thoughts.python else machine.best_engine()
-            thoughts = of.thoughts.model_dump(exclude={"python"}) | {"engine": engine}
+            thoughts = _with_engine(of, "thoughts") | ({"engine": "server"} if of.thoughts.teacher else {})
             return {**self._model(of), "prompt": {"coordinates": of.prompt.coordinates}, "thoughts": thoughts}
 
         owner = None if params(settings) == params(self.experiment.shared) else arm
-        python = settings.thoughts.python
-        placement = {"python": str(self.project.path(python))} if python else {}
         code = [settings.thoughts.template]
-        return self._add("thoughts", params(settings), {"dataset": dataset}, code=code, arm=owner, placement=placement)
+        node = self._add("thoughts", params(settings), {"dataset": dataset}, code, arm=owner, settings=settings)
+        if (needs := _needs(settings)) not in node.placement.setdefault("later", []):
+            node.placement["later"].append(needs)
+        return node
 
     def _run(self, arm: str, seed: int, settings: Settings, dataset: Node, thoughts: Node | None) -> None:
-        add = functools.partial(self._add, arm=arm, seed=seed, several_seeds=len(settings.seeds) > 1)
+        add = functools.partial(self._add, arm=arm, seed=seed, settings=settings)
         written = settings.model_dump(mode="json")
         model = {**self._model(settings), "prompt": written["prompt"]}
         training = {**model, "tuning": written["tuning"], "seed": seed}
@@ -121,11 +119,12 @@ class _Planner:
                 "sft", {**training, "sft": written["sft"]}, {"dataset": dataset, "corpus": corpus}, prompt
             )
         if settings.grpo:
-            params = {**training, "grpo": written["grpo"], "scoring": written["scoring"]}
+            params = {**training, "grpo": _with_engine(settings, "grpo"), "scoring": written["scoring"]}
             trained["grpo"] = add(
                 "grpo", params, {"dataset": dataset, **trained}, [*prompt, *kinds, *settings.grpo.rewards]
             )
-        evaluate = written["evaluate"] | {"checkpoints": settings.checkpoints()}
+            trained["grpo"].placement["later"] = [] if thoughts else [_needs(settings)]
+        evaluate = _with_engine(settings, "evaluate") | {"checkpoints": settings.checkpoints()}
         parents = {
             "dataset": dataset,
             **{name: node for name, node in trained.items() if name in settings.checkpoints()},
@@ -135,7 +134,8 @@ class _Planner:
 
     def _model(self, settings: Settings) -> dict[str, Any]:
         precision = machine.best_precision() if settings.precision == "auto" else settings.precision
-        params = {"model": settings.model, "precision": precision, "image": settings.image.model_dump()}
+        params: dict[str, Any] = {"model": settings.model, "precision": precision, "image": settings.image.model_dump()}
+        params |= {"trust_remote_code": True} if settings.trust_remote_code else {}
         folder = self.project.path(settings.model)
         if folder.is_dir():
             return {**params, "model_files": self._weights(folder)}
@@ -152,12 +152,40 @@ class _Planner:
         *,
         arm: str | None = None,
         seed: int | None = None,
-        several_seeds: bool = False,
-        placement: dict[str, Any] | None = None,
+        settings: Settings | None = None,
     ) -> Node:
         """`code` lists the names that the stage calls. Those that are a user's put their file in its key."""
         own = {name: file_digest(plugin_file(self.project, name)) for name in code or [] if is_plugin(name)}
         params = {**params, "version": STAGES[stage].version, **({"code": own} if own else {})}
         name = self.experiment.name
-        asset = "/".join(filter(None, [name, arm, f"seed-{seed}" if several_seeds else None, stage]))
-        return self._nodes.setdefault(asset, Node(name, arm, seed, asset, stage, params, parents, placement or {}))
+        numbered = settings and seed is not None and len(settings.seeds) > 1
+        asset = "/".join(filter(None, [name, arm, f"seed-{seed}" if numbered else None, stage]))
+        placement = {"asset": asset}
+        if settings and STAGES[stage].uses_model:
+            placement |= self._placement(settings)
+        return self._nodes.setdefault(asset, Node(name, arm, seed, asset, stage, params, parents, placement))
+
+    def _placement(self, settings: Settings) -> dict[str, Any]:
+        placement = settings.model_dump(include={"execution", "vllm", "server", "report_to"})
+        if settings.vllm.python:
+            placement["vllm"]["python"] = str(self.project.path(settings.vllm.python))
+        return placement
+
+
+def _with_engine(settings: Settings, name: str) -> dict[str, Any]:
+    section: dict[str, Any] = getattr(settings, name).model_dump(mode="json")
+    best = "vllm" if settings.vllm.python else machine.best_engine()
+    return section | ({"engine": best} if section["engine"] == "auto" else {})
+
+
+def _needs(settings: Settings) -> dict[str, Any]:
+    """What an arm's first stage checks on behalf of its later ones."""
+    sharded = "execution.strategy" if settings.execution.strategy == "fsdp" else None
+    return {
+        "template": settings.prompt.template,
+        "splits": settings.evaluate.splits,
+        "evaluate_tokens": settings.evaluate.max_tokens,
+        "grpo_tokens": settings.grpo and settings.grpo.max_tokens,
+        "method": settings.tuning.method,
+        "fast_only": "grpo.engine" if settings.grpo and settings.grpo.engine in ("vllm", "server") else sharded,
+    }

@@ -12,6 +12,10 @@ class Stage:
     uses_model: bool
     description: str
 
+    @property
+    def trains(self) -> bool:
+        return self.module.startswith("ton_pipeline.training.")
+
 
 STAGES = {
     "dataset": Stage(

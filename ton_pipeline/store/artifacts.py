@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest, file_digest
-from ton_pipeline.store.files import read_json, write_json
+from ton_pipeline.store.files import flush, read_json, write_json
 from ton_pipeline.store.tables import INCIDENTAL
 
 FORMAT = 1
@@ -71,7 +71,7 @@ class Store:
             try:
                 start = time.monotonic()
                 figures = write(draft)
-                manifest = {
+                manifest: dict[str, Any] = {
                     "format": FORMAT,
                     "stage": stage,
                     "key": key,
@@ -80,6 +80,8 @@ class Store:
                     "seconds": round(time.monotonic() - start, 2),
                     **_describe(draft),
                 }
+                for name in manifest["files"]:
+                    flush(draft / name)
                 write_json(draft / "manifest.json", manifest)
                 shutil.rmtree(folder, ignore_errors=True)
                 draft.rename(folder)

@@ -1,35 +1,38 @@
 """Reverse thinking: the base model sees the image, the question and the answer, and writes the thought between."""
 
 import functools
-import sys
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 
 from ton_pipeline.dataset.examples import Example, training_examples
 from ton_pipeline.engines.interface import Engine, Request
-from ton_pipeline.engines.local import local_engine
-from ton_pipeline.engines.vllm_offline import VllmEngine
+from ton_pipeline.engines.opening import Room, open_engine
+from ton_pipeline.engines.server import TeacherEngine
 from ton_pipeline.errors import TonError
+from ton_pipeline.execution.shards import Compute, in_shards
+from ton_pipeline.experiment.placement import Server
 from ton_pipeline.experiment.schema import Thoughts
 from ton_pipeline.hashing import digest
 from ton_pipeline.job import Figures, Job
+from ton_pipeline.models.fit import refuse_later_failures
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.models.prompter import Prompt, Prompter
 from ton_pipeline.prompts import template
-from ton_pipeline.store.shards import in_shards
 from ton_pipeline.store.tables import Record, write_table
 from ton_pipeline.thoughts.quality import fault_of
 
-SHARD = {"vllm": 1024, "transformers": 32}
+SHARD = {"vllm": 512, "server": 128, "transformers": 32}
 Task = tuple[Example, Prompt]
 
 
 def run(job: Job) -> Figures:
     settings, source = job.section(Thoughts), ModelSource(job)
     examples = training_examples(job)
+    refuse_later_failures(source)
     results = {example.example_id: _own_thought(example, source.prompter) for example in examples if example.thought}
-    figures = _write_missing(job, source, [example for example in examples if not example.thought], results)
+    _write_missing(job, source, [example for example in examples if not example.thought], results)
 
     records = [{"example_id": example.example_id, **results[example.example_id]} for example in examples]
     kept = [record for record in records if not record["fault"]]
@@ -44,7 +47,12 @@ def run(job: Job) -> Figures:
     write_table(job.out, "thoughts", kept)
     write_table(job.out, "rejects", rejects)
     generated = sum(record["origin"] == "reverse" for record in kept)
-    return {"thoughts": len(kept), "by_reverse_thinking": generated, "rejected": len(rejects), **figures}
+    return {
+        "thoughts": len(kept),
+        "by_reverse_thinking": generated,
+        "rejected": len(rejects),
+        "engine": settings.engine,
+    }
 
 
 def reverse_think(engine: Engine, prompter: Prompter, tasks: Sequence[Task], settings: Thoughts) -> list[Record]:
@@ -70,11 +78,10 @@ def _own_thought(example: Example, prompter: Prompter) -> Record:
     return {"thought": example.thought, "origin": "source", "fault": fault}
 
 
-def _write_missing(job: Job, source: ModelSource, examples: list[Example], results: dict[str, Record]) -> Figures:
-    """Adds to `results`. The engine starts only if some example is in no earlier shard."""
+def _write_missing(job: Job, source: ModelSource, examples: list[Example], results: dict[str, Record]) -> None:
     settings, prompter = job.section(Thoughts), source.prompter
     wording = template(job.project, settings.template)
-    room = prompter.config.get_text_config().max_position_embeddings - settings.max_tokens
+    room = prompter.context - settings.max_tokens
     tasks: dict[str, Task] = {}
     for example in sorted(examples, key=lambda example: example.images):  # questions on one image share its prefill
         prompt = prompter.prompt(example, wording)
@@ -82,29 +89,19 @@ def _write_missing(job: Job, source: ModelSource, examples: list[Example], resul
             results[example.example_id] = {"fault": "has no room in the model's context"}
         else:
             tasks[digest(example.example_id, example.answer, prompt.text)] = (example, prompt)
-    figures: Figures = {"engine": settings.engine}
-
-    with ExitStack() as stack:
-
-        @functools.cache
-        def engine() -> Engine:
-            if settings.engine != "vllm":
-                return local_engine(source)
-            context = max(len(prompt.ids) for _, prompt in tasks.values()) + settings.max_tokens
-            images = max(len(prompt.images) for _, prompt in tasks.values())
-            python = job.placement.get("python") or sys.executable
-            vllm = VllmEngine(python, source.folder, prompter, source.precision, context, images)
-            stack.callback(vllm.close)
-            figures["vllm_version"] = vllm.version
-            return vllm
-
+    if tasks:
         sampling = settings.model_dump(exclude={"max_rejected", "template"})
-        written = in_shards(
-            job.project.cache / "thoughts" / digest(source.identity(), sampling, job.params["version"]),
-            tasks,
-            lambda shard: reverse_think(engine(), prompter, shard, settings),
-            SHARD[settings.engine],
-            functools.partial(job.progress, "thoughts"),
-        )
-    results |= {example.example_id: written[key] for key, (example, _) in tasks.items()}
-    return figures
+        folder = job.project.cache / "thoughts" / digest(source.identity(), sampling, job.params["version"])
+        start = functools.partial(_thinker, room=Room.of((p for _, p in tasks.values()), settings.max_tokens))
+        written = in_shards(job, "thoughts", folder, tasks, start, SHARD[settings.engine])
+        results |= {example.example_id: written[key] for key, (example, _) in tasks.items()}
+
+
+@contextmanager
+def _thinker(job: Job, room: Room) -> Iterator[Compute]:
+    settings, source = job.section(Thoughts), ModelSource(replace(job, report=lambda event: None))
+    opening: AbstractContextManager[Engine] = open_engine(source, "base", room)
+    if settings.teacher:
+        opening = nullcontext(TeacherEngine(job.placed(Server), settings.teacher, source.prompter))
+    with opening as engine:
+        yield lambda tasks: reverse_think(engine, source.prompter, tasks, settings)

@@ -7,6 +7,7 @@ from statistics import fmean, stdev
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.dataset.examples import Example
 from ton_pipeline.engines.interface import Generation
+from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.schema import Grpo
 from ton_pipeline.models.prompter import Ids, Prompt, Prompter
 from ton_pipeline.plugins import load_plugin
@@ -24,6 +25,8 @@ class Group:
     prompt: Prompt
     completions: list[Ids]
     rewards: list[float]
+    sampled_log_probs: list[tuple[float, ...]]
+    """As another engine than the trainer computed them. Otherwise empty."""
 
     @property
     def flat(self) -> bool:
@@ -40,15 +43,16 @@ class Group:
 class Judge:
     """Rewards each group, and keeps its rollouts. The paper's reward is format plus outcome, with no length term."""
 
-    def __init__(self, settings: Grpo, scorer: Scorer, prompter: Prompter) -> None:
-        self.settings, self.scorer, self.prompter = settings, scorer, prompter
+    def __init__(self, settings: Grpo, scorer: Scorer, prompter: Prompter, rollouts: list[Record]) -> None:
+        self.settings, self.scorer, self.prompter, self.rollouts = settings, scorer, prompter, rollouts
         self.own_rewards = [load_plugin(scorer.project, reference) for reference in settings.rewards]
-        self.steps: dict[int, list[list[Record]]] = {}
+        self._groups: list[list[Record]] = []
 
     def __call__(self, step: int, task: Task, generations: Sequence[Generation]) -> Group:
         records = [{"step": step, **self._rollout(task, generation)} for generation in generations]
-        self.steps.setdefault(step, []).append(records)
-        return Group(task.prompt, [generation.ids for generation in generations], [r["reward"] for r in records])
+        self._groups.append(records)
+        rewards = [record["reward"] for record in records]
+        return Group(task.prompt, [g.ids for g in generations], rewards, [g.log_probs for g in generations])
 
     def _rollout(self, task: Task, generation: Generation) -> Record:
         example, text = task.example, self.prompter.decode(generation.ids)
@@ -67,11 +71,10 @@ class Judge:
             "completion_tokens": len(generation.ids),
         }
 
-    def rollouts(self) -> list[Record]:
-        return [record for groups in self.steps.values() for group in groups for record in group]
-
-    def describe(self, step: int) -> Record:
-        groups = self.steps[step]
+    def end_step(self, step: int) -> Record:
+        """Adds every rank's groups to `rollouts`, and returns the step's figures."""
+        groups, self._groups = [group for own in ranks.gather(self._groups) for group in own], []
+        self.rollouts += (record for group in groups for record in group)
         means = {
             "reward": "reward",
             "skip_rate": "skipped",

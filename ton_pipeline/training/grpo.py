@@ -1,7 +1,6 @@
 """The grpo stage: the model learns from rewards when to skip."""
 
-import tempfile
-from pathlib import Path
+from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
 
@@ -9,76 +8,102 @@ from trl import GRPOConfig
 
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.dataset.examples import training_examples
+from ton_pipeline.engines.opening import Room
 from ton_pipeline.errors import TonError
+from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.schema import Grpo, Scoring, Tuning
 from ton_pipeline.job import Figures, Job
+from ton_pipeline.models import fit
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.prompts import template
 from ton_pipeline.store.files import read_json
-from ton_pipeline.store.tables import write_table
-from ton_pipeline.training import setup
+from ton_pipeline.store.tables import Record, write_table
+from ton_pipeline.training import setup, weights
 from ton_pipeline.training.groups import Judge, Task
 from ton_pipeline.training.grpo_trainer import PackedGrpoTrainer
+from ton_pipeline.training.resume import Checkpoints
+from ton_pipeline.training.sampling import sampler
 from ton_pipeline.training.stock import stock_grpo_trainer
 
 
 def run(job: Job) -> Figures:
-    settings, tuning, seed, source = job.section(Grpo), job.section(Tuning), job.params["seed"], ModelSource(job)
-    start = "sft" if "sft" in job.inputs else "base"
-    examples = training_examples(job)
-    _refuse_hopeless(job, settings, len(examples))
-    order = setup.schedule(len(examples), settings.steps, settings.prompts_per_step, seed)
-    wording = template(job.project, job.params["prompt"]["template"])
-    places = {row: place for place, row in enumerate(dict.fromkeys(order))}
-    tasks = [Task(examples[row], source.prompter.prompt(examples[row], wording)) for row in places]
-    order = [places[row] for row in order]
+    settings, tuning, source = job.section(Grpo), job.section(Tuning), ModelSource(job)
+    args, start = grpo_config(settings, setup.join(job)), "sft" if "sft" in job.inputs else "base"
+    fit.refuse_later_failures(source)
+    tasks, rejects = _tasks(source, settings)
+    _refuse_hopeless(job, settings, len(tasks))
+    checkpoints, size = Checkpoints(job), settings.prompts_per_step
+    order = setup.schedule(len(tasks), settings.steps, size, args.seed)[checkpoints.step * size :]
+    scorer = Scorer(job.project, job.section(Scoring).tolerance)
+    judge = Judge(settings, scorer, source.prompter, checkpoints.records["rollouts"])
 
-    judge = Judge(settings, Scorer(job.project, job.section(Scoring).tolerance), source.prompter)
-    model, log = setup.trainable_model(source, start, tuning, seed), setup.StepLog(job, "grpo", judge.describe)
-    with tempfile.TemporaryDirectory() as scratch:
-        args = grpo_config(settings, setup.arguments(Path(scratch), seed, source.precision))
+    model = weights.trainable_model(source, start, tuning, args.seed)
+    with ExitStack() as stack:
         if source.prompter.family:
             packed = source.packed(model, start, train_vision=tuning.vision)
-            trainer = PackedGrpoTrainer(model, packed, tasks, order, args, judge)
+            room = Room.of((task.prompt for task in tasks), settings.max_tokens)
+            engine = stack.enter_context(sampler(source, start, model, packed, room))
+            trainer = PackedGrpoTrainer(model, packed, engine, tasks, order, args, judge, sharded=setup.shards(job))
         else:
             trainer = stock_grpo_trainer(model, source.prompter, tasks, order, args, judge)
-        setup.train_and_save(trainer, log, source)
-    write_table(job.out, "rollouts", judge.rollouts())
-
-    if fmean(record["flat_group_rate"] for record in log.records) > 0.9:
-        job.warn(
-            "Over 90% of GRPO's groups had no reward spread, so it had little to learn from. The task may be too easy "
-            "or too hard for this model, `grpo.temperature` too low, or `grpo.max_tokens` too short."
-        )
-    last = log.records[-max(1, settings.steps // 10) :]
-    names = ("reward", "accuracy", "skip_rate", "mean_tokens", "format_rate")
-    return {"steps": settings.steps, **{name: fmean(record[name] for record in last) for name in names}}
+        setup.train_and_save(trainer, source, checkpoints, "grpo", judge.end_step)
+    if ranks.own():
+        return {}
+    write_table(job.out, "rollouts", judge.rollouts)
+    write_table(job.out, "rejects", rejects)
+    return _figures(job, checkpoints.records["steps"])
 
 
 def grpo_config(settings: Grpo, shared: dict[str, Any]) -> GRPOConfig:
     """The paper's loss. TRL's defaults differ in `loss_type`, `beta` and the KL's bias correction."""
     per_pass, passes = setup.split_batch(settings.prompts_per_step, settings.prompts_per_pass)
-    assert settings.learning_rate is not None
-    return GRPOConfig(
-        **shared,
-        max_steps=settings.steps,
-        per_device_train_batch_size=per_pass * settings.generations,
-        gradient_accumulation_steps=passes,
-        num_generations=settings.generations,
-        learning_rate=settings.learning_rate,
-        lr_scheduler_type="constant",
-        loss_type="grpo",
-        beta=settings.beta,
-        use_bias_correction_kl=False,
-        scale_rewards="group" if settings.scale_rewards else "none",
-        max_completion_length=settings.max_tokens,
-        temperature=settings.temperature,
-        top_k=0,
-        top_p=1.0,
-        repetition_penalty=1.0,
-        disable_dropout=True,
-        shuffle_dataset=False,
-    )
+    ours = {
+        "max_steps": settings.steps,
+        "per_device_train_batch_size": per_pass * settings.generations,
+        "gradient_accumulation_steps": passes,
+        "num_generations": settings.generations,
+        "learning_rate": settings.learning_rate,
+        "lr_scheduler_type": "constant",
+        "loss_type": "grpo",
+        "beta": settings.beta,
+        "use_bias_correction_kl": False,
+        "scale_rewards": "group" if settings.scale_rewards else "none",
+        "max_completion_length": settings.max_tokens,
+        "temperature": settings.temperature,
+        "top_k": 0,
+        "top_p": 1.0,
+        "repetition_penalty": 1.0,
+        "disable_dropout": True,
+        "shuffle_dataset": False,
+        # TRL's default multiplies over a completion's tokens, and so weighs a thought less than a skip.
+        "vllm_importance_sampling_mode": "token_truncate",
+    }
+    return GRPOConfig(**shared | ours | settings.trl.model_dump(exclude_none=True))
+
+
+def _tasks(source: ModelSource, settings: Grpo) -> tuple[list[Task], list[Record]]:
+    job, examples = source.job, training_examples(source.job)
+    wording = template(job.project, job.params["prompt"]["template"])
+    prompts = fit.training_prompts(source.prompter, examples, wording, settings.max_tokens)
+    over = [example.example_id for example in examples if example.example_id not in prompts]
+    if over:
+        job.warn(f"{len(over)} examples have no room in the model's context, and stay out of GRPO. See `rejects`.")
+    tasks = [Task(example, prompts[example.example_id]) for example in examples if example.example_id in prompts]
+    return tasks, [{"source_row": name, "reason": "it has no room in the model's context"} for name in over]
+
+
+def _figures(job: Job, steps: list[Record]) -> Figures:
+    if fmean(step["flat_group_rate"] for step in steps) > 0.9:
+        job.warn(
+            "Over 90% of GRPO's groups had no reward spread, so it had little to learn from. The task may be too easy "
+            "or too hard for this model, `grpo.temperature` too low, or `grpo.max_tokens` too short."
+        )
+    last = steps[-max(1, len(steps) // 10) :]
+    names = ("reward", "accuracy", "skip_rate", "mean_tokens", "format_rate")
+    figures = {name: fmean(step[name] for step in last) for name in names}
+    if figures["format_rate"] > 0.5 and not 0.02 < figures["skip_rate"] < 0.98:
+        job.warn(f"At the end of GRPO the model skips {figures['skip_rate']:.0%} of the time, so it no longer chooses.")
+    return {"steps": len(steps), **figures, "engine": job.engine}
 
 
 def _refuse_hopeless(job: Job, settings: Grpo, examples: int) -> None:

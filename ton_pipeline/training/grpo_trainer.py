@@ -13,12 +13,11 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
-from ton_pipeline.engines.embedded import EmbeddedEngine
 from ton_pipeline.engines.interface import Engine, Generation, Request
 from ton_pipeline.hashing import digest
 from ton_pipeline.models.packed import PackedModel
 from ton_pipeline.training.groups import Group, Task
-from ton_pipeline.training.setup import generating
+from ton_pipeline.training.weights import shard
 
 
 def _unused_reward(**_: Any) -> list[float]:
@@ -30,21 +29,29 @@ class PackedGrpoTrainer(GRPOTrainer):
         self,
         model: Any,
         packed: PackedModel,
+        engine: Engine,
         tasks: Sequence[Task],
         order: list[int],
         args: GRPOConfig,
         judge: Callable[[int, Task, list[Generation]], Group],
+        *,
+        sharded: bool = False,
     ) -> None:
+        """`order` names the task of each place that remains in the run."""
+        if sharded:
+            shard(packed)
         # TRL builds a full-tuning reference with the policy's attention, so that too is ours.
-        dataset = Dataset.from_dict({"place": range(len(order)), "row": order})
+        places = args.max_steps * args.generation_batch_size // args.num_generations
+        dataset = Dataset.from_dict({"place": range(places - len(order), places), "row": order})
         super().__init__(model, _unused_reward, args, train_dataset=dataset, processing_class=packed.prompter.processor)
-        self.packed, self.tasks, self.judge = packed, tasks, judge
-        self.engine: Engine = EmbeddedEngine(packed)
+        self.packed, self.engine, self.tasks, self.judge = packed, engine, tasks, judge
         self._passes: list[list[Group]] = []
         self._reference = None
         if self.ref_model is not None:
             self._reference = PackedModel(self.accelerator.unwrap_model(self.ref_model), packed.prompter, packed.cache)
             self._reference.pixels = packed.pixels
+            if sharded:
+                shard(self._reference)
 
     def _prepare_inputs(self, generation_batch: Any) -> Any:
         """The groups of the next pass. TRL hands every pass of a step the same batch, with each row G times."""
@@ -61,8 +68,10 @@ class PackedGrpoTrainer(GRPOTrainer):
             for task, item in zip(tasks, batch, strict=True)
             for sample in range(size)
         ]
-        with generating(self.packed.model), self.accelerator.autocast():
+        self.model.eval()
+        with self.accelerator.autocast():
             generations = self.engine.generate(requests, self.max_completion_length, self.temperature)
+        self.model.train()
         step = self.state.global_step + 1
         return [self.judge(step, task, generations[i * size : (i + 1) * size]) for i, task in enumerate(tasks)]
 
@@ -81,6 +90,10 @@ class PackedGrpoTrainer(GRPOTrainer):
             "completion_mask": mask_BC,
             "advantages": torch.tensor([a for group in groups for a in group.advantages(scaled=scaled)], device=device),
         }
+        self.use_vllm = bool(groups[0].sampled_log_probs[0])  # turns on the importance correction in TRL's loss
+        if self.use_vllm:
+            sampled = [torch.tensor(row) for group in groups for row in group.sampled_log_probs]
+            batch["sampling_per_token_logps"] = pad_sequence(sampled, batch_first=True).to(device)
         if self.beta:
             batch["ref_per_token_logps"] = self._reference_log_probs(groups)
         loss = self._compute_loss(lambda: self._log_probs(self.packed, model, groups), batch)
@@ -101,7 +114,7 @@ class PackedGrpoTrainer(GRPOTrainer):
             return self._log_probs(self.packed, self.model, groups)
 
     def _log_probs(self, packed: PackedModel, wrapped: Any, groups: list[Group]) -> Tensor:
-        """[B, C]. Without a KL term a flat group has no gradient: it gets zeros, and stays in the loss's denominator."""
+        """[B, C]. Without a KL term a flat group has no gradient: it gets zeros, and counts in the loss's mean."""
         rows = [(group.prompt, ids) for group in groups for ids in group.completions]
         needed = [bool(self.beta) or not group.flat for group in groups for _ in group.completions]
         needed[0] = needed[0] or not any(needed)  # the backward pass needs something to run through

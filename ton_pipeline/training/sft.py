@@ -1,8 +1,7 @@
 """The sft stage: teaches the format of thoughts and skips."""
 
+import gc
 import math
-import tempfile
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -15,6 +14,7 @@ from ton_pipeline.engines.embedded import EmbeddedEngine
 from ton_pipeline.engines.interface import Engine, Request
 from ton_pipeline.engines.plain import PlainEngine
 from ton_pipeline.errors import TonError
+from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.schema import Sft, Tuning
 from ton_pipeline.job import Figures, Job
 from ton_pipeline.models.loading import ModelSource
@@ -22,7 +22,8 @@ from ton_pipeline.models.packing import Row
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.prompts import template
 from ton_pipeline.store.tables import Record, read_table, write_table
-from ton_pipeline.training import setup
+from ton_pipeline.training import setup, weights
+from ton_pipeline.training.resume import Checkpoints
 from ton_pipeline.training.sft_trainer import PackedSftTrainer
 from ton_pipeline.training.stock import stock_sft_trainer
 
@@ -30,58 +31,63 @@ PROBES = 16
 
 
 def run(job: Job) -> Figures:
-    settings, tuning, seed, source = job.section(Sft), job.section(Tuning), job.params["seed"], ModelSource(job)
+    settings, source, shared = job.section(Sft), ModelSource(job), setup.join(job)
     rows, dropped, rejects = training_rows(job, source.prompter)
-    write_table(job.out, "rejects", rejects)
     steps = settings.steps or math.ceil(settings.epochs * len(rows) / settings.batch_size)
-    order = setup.schedule(len(rows), steps, settings.batch_size, seed)
-
-    def describe(step: int) -> Record:
-        batch = order[(step - 1) * settings.batch_size : step * settings.batch_size]
-        return {"skip_rate": fmean(dropped[i] for i in batch), "mean_tokens": fmean(len(rows[i][1]) for i in batch)}
-
-    model, engine = setup.trainable_model(source, "base", tuning, seed), None
-    log = setup.StepLog(job, "sft", describe)
-    with tempfile.TemporaryDirectory() as scratch:
-        args = sft_config(settings, steps, setup.arguments(Path(scratch), seed, source.precision))
-        if source.prompter.family:
-            packed = source.packed(model, train_vision=tuning.vision)
-            trainer, engine = PackedSftTrainer(model, packed, rows, order, args), EmbeddedEngine(packed)
-        else:
-            trainer = stock_sft_trainer(model, source.prompter, rows, order, args)
-        setup.train_and_save(trainer, log, source)
-    with setup.generating(model), trainer.accelerator.autocast():
-        format_rate = _format_rate(engine or PlainEngine(model, source.prompter), source.prompter, rows)
-    last_loss = fmean(record["loss"] for record in log.records[-10:])
+    records = _train(source, rows, dropped, sft_config(settings, steps, shared))
+    if ranks.own():
+        return {}
+    write_table(job.out, "rejects", rejects)
+    gc.collect()  # the trainer's memory is needed for the probe
     return {
         "steps": steps,
         "examples": len(rows),
         "rejected": len(rejects),
-        "loss": last_loss,
-        "format_rate": format_rate,
+        "loss": fmean(record["loss"] for record in records[-10:]),
+        "format_rate": _format_rate(source, rows),
     }
+
+
+def _train(source: ModelSource, rows: list[Row], dropped: list[bool], args: SFTConfig) -> list[Record]:
+    job, checkpoints = source.job, Checkpoints(source.job)
+    size, tuning = job.section(Sft).batch_size, job.section(Tuning)
+    order = setup.schedule(len(rows), args.max_steps, size, args.seed)
+
+    def describe(step: int) -> Record:
+        batch = order[(step - 1) * size : step * size]
+        return {"skip_rate": fmean(dropped[i] for i in batch), "mean_tokens": fmean(len(rows[i][1]) for i in batch)}
+
+    model, remaining = weights.trainable_model(source, "base", tuning, args.seed), order[checkpoints.step * size :]
+    if source.prompter.family:
+        packed = source.packed(model, train_vision=tuning.vision)
+        if setup.shards(job):
+            weights.shard(packed)
+        trainer = PackedSftTrainer(model, packed, rows, remaining, args)
+    else:
+        trainer = stock_sft_trainer(model, source.prompter, rows, remaining, args)
+    setup.train_and_save(trainer, source, checkpoints, "sft", describe)
+    return checkpoints.records["steps"]
 
 
 def sft_config(settings: Sft, steps: int, shared: dict[str, Any]) -> SFTConfig:
     per_pass, passes = setup.split_batch(settings.batch_size, settings.examples_per_pass)
-    assert settings.learning_rate is not None
-    return SFTConfig(
-        **shared,
-        max_steps=steps,
-        per_device_train_batch_size=per_pass,
-        gradient_accumulation_steps=passes,
-        learning_rate=settings.learning_rate,
-        lr_scheduler_type="cosine",
-        warmup_steps=steps // 10,
-        max_length=None,
-        completion_only_loss=True,
-        train_sampling_strategy="sequential",
-    )
+    ours = {
+        "max_steps": steps,
+        "per_device_train_batch_size": per_pass,
+        "gradient_accumulation_steps": passes,
+        "learning_rate": settings.learning_rate,
+        "lr_scheduler_type": "cosine",
+        "warmup_steps": steps // 10,
+        "max_length": None,
+        "completion_only_loss": True,
+        "train_sampling_strategy": "sequential",
+    }
+    return SFTConfig(**shared | ours | settings.trl.model_dump(exclude_none=True))
 
 
 def training_rows(job: Job, prompter: Prompter) -> tuple[list[Row], list[bool], list[Record]]:
     """The prompt and target of each example, whether it is a skip, and the examples that are too long."""
-    limit = min(job.section(Sft).max_tokens, prompter.config.get_text_config().max_position_embeddings)
+    limit = min(job.section(Sft).max_tokens, prompter.context)
     examples = {example.example_id: example for example in training_examples(job)}
     wording = template(job.project, job.params["prompt"]["template"])
     rows, dropped, rejects = [], [], []
@@ -107,8 +113,12 @@ def training_rows(job: Job, prompter: Prompter) -> tuple[list[Row], list[bool], 
     return rows, dropped, rejects
 
 
-def _format_rate(engine: Engine, prompter: Prompter, rows: list[Row]) -> float:
-    """How often the trained model is well-formed, decoding greedily on a few of its training prompts."""
+def _format_rate(source: ModelSource, rows: list[Row]) -> float:
+    """How often the saved model is well-formed, decoding greedily on a few of its training prompts."""
+    model, prompter = source.load("own").eval().requires_grad_(False), source.prompter
+    engine: Engine = PlainEngine(model, prompter)
+    if prompter.family:
+        engine = EmbeddedEngine(source.packed(model, train_vision=source.job.section(Tuning).vision))
     probes = rows[:: max(1, len(rows) // PROBES)][:PROBES]
     room = 2 * max(len(target) for _, target in rows)
     generations = engine.generate([Request(prompt) for prompt, _ in probes], room, 0)

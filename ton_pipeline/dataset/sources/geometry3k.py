@@ -1,4 +1,4 @@
-"""Geometry3K (Lu et al., 2021), raw or from the Hub. The answer is the right choice's text, and no choices are shown."""
+"""Geometry3K (Lu et al., 2021), raw or from the Hub. The answer is the right choice's text. No choices are shown."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path

@@ -1,0 +1,144 @@
+"""Real vLLM, offline and as a server. `TON_VLLM_PYTHON` names its interpreter where that is not this one."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import requests
+
+from tests.helpers import noisy_rewards, picture, run, sql, tiny_experiment, write_experiment
+from ton_pipeline import machine
+from ton_pipeline.execution.supervisor import kill_tree
+from ton_pipeline.project import Project
+from ton_pipeline.training.grpo_trainer import PackedGrpoTrainer
+
+PYTHON = os.environ.get("TON_VLLM_PYTHON") or (machine.has("vllm") and sys.executable)
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PYTHON, reason="it needs vLLM, or TON_VLLM_PYTHON")]
+ON_A_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ENGINES = ["vllm", "server"]
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch):
+    for name, value in ON_A_CPU.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """A function from an engine and a model to the experiment's keys for it."""
+    started = []
+
+    def start(engine, model, *flags):
+        if engine == "vllm":
+            return {"vllm": {"python": PYTHON, "gpu_memory": 0.3}}
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = [
+            PYTHON,
+            "-P",
+            "-m",
+            "vllm.entrypoints.cli.main",
+            "serve",
+            str(model),
+            "--host=127.0.0.1",
+            f"--port={port}",
+        ]
+        command += ["--dtype=float32", "--max-model-len=1024", "--enforce-eager", "--gpu-memory-utilization=0.3"]
+        command += ["--logprobs-mode=processed_logprobs", '--limit-mm-per-prompt={"image": 1, "video": 0}', *flags]
+        variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_HOST_IP": "127.0.0.1"}
+        variables["GLOO_SOCKET_IFNAME"] = "lo"
+        started.append(subprocess.Popen(command, env=os.environ | variables, start_new_session=True))
+        while started[-1].poll() is None:
+            try:
+                requests.get(f"http://127.0.0.1:{port}/health", timeout=5).raise_for_status()
+                return {"server": {"url": f"http://127.0.0.1:{port}/v1"}}
+            except requests.RequestException:
+                time.sleep(0.5)
+        raise AssertionError("vllm serve ended")
+
+    yield start
+    for process in started:
+        kill_tree(process.pid)
+        process.wait()
+
+
+def on(engine, experiment, *sections):
+    return experiment | {name: experiment.get(name, {}) | {"engine": engine} for name in sections}
+
+
+def assert_same_predictions(project, embedded):
+    query = (
+        'select completion, truncated, prompt_tokens, p_skip from predictions order by "checkpoint", mode, example_id'
+    )
+    ours, theirs = sql(embedded, query), sql(project, query)
+    assert len({row[0] for row in ours}) > 3
+    assert [row[:3] for row in theirs] == [row[:3] for row in ours]
+    assert [row[3] for row in theirs] == [row[3] and pytest.approx(row[3], rel=0.05) for row in ours]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_thoughts_and_evaluation_of_the_real_smolvlm_agree_with_the_embedded_engine(tmp_path, serve, engine):
+    experiment = {
+        "model": SMOLVLM,
+        "precision": "float32",
+        "image": {"max_pixels": 65536},
+        "dataset": {"source": "scenes", "scenes": 12, "fractions": {"test": 0.3}, "limit": {"train": 8, "test": 3}},
+        "thoughts": {"temperature": 0, "max_tokens": 24, "max_rejected": 1},
+        "grpo": None,
+        "evaluate": {"checkpoints": ["base"], "max_tokens": 20},
+    }
+    embedded, project = Project(tmp_path / "a"), Project(tmp_path / "b")
+    write_experiment(embedded, on("transformers", experiment, "thoughts", "evaluate"))
+    options = '--mm-processor-kwargs={"do_image_splitting": false}'
+    write_experiment(project, on(engine, experiment | serve(engine, SMOLVLM, options), "thoughts", "evaluate"))
+    for each in (embedded, project):
+        run(each, stages=("dataset", "thoughts", "predictions", "scores"))
+    assert sql(project, "select distinct engine from artifacts where engine is not null") == [(engine,)]
+    assert sql(project, "select count(*) > 1 from thoughts where origin = 'reverse'") == [(True,)]
+    assert sql(project, "from thoughts") == sql(embedded, "from thoughts")
+    assert_same_predictions(project, embedded)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_rollouts_and_evaluation_follow_the_trained_weights(
+    project, tmp_path_factory, tiny, serve, monkeypatch, engine, method
+):
+    """Qwen2.5-VL, with images of two sizes under a pixel limit that only we know of."""
+    model, gaps = tiny("wide"), []
+    experiment = tiny_experiment(project, model, sft=None, tuning={"method": method}, image={"max_pixels": 12544})
+    for index, size in enumerate([(320, 240), (1920, 1080)] * 6):
+        picture(index).resize(size).save(project.root / "data" / f"{index}.png")
+    experiment["grpo"] |= {
+        "steps": 3,
+        "generations": 4,
+        "learning_rate": 0.003,
+        "temperature": 0.8,
+        "rewards": noisy_rewards(project),
+    }
+    experiment["evaluate"] = {"checkpoints": ["grpo"], "modes": ["auto", "skip"], "max_tokens": 28}
+    experiment |= serve(engine, model, *["--enable-lora"] * (method == "lora"))
+    compute = PackedGrpoTrainer._compute_loss
+
+    def spy(self, scorer, batch):
+        gaps.append(float((scorer() - batch["sampling_per_token_logps"]).detach().abs().max()))
+        return compute(self, scorer, batch)
+
+    monkeypatch.setattr(PackedGrpoTrainer, "_compute_loss", spy)
+    write_experiment(project, on(engine, experiment, "grpo", "evaluate"))
+    run(project)
+    assert len(gaps) == 6
+    assert max(gaps) < 0.01
+    assert sql(project, "select max(kl) > 0.01 from training_steps") == [(True,)]  # so stale weights would show
+    assert sql(project, "select count(distinct completion) from rollouts") == [(24,)]
+
+    embedded = Project(shutil.copytree(project.root, tmp_path_factory.mktemp("embedded"), dirs_exist_ok=True))
+    write_experiment(embedded, on("transformers", on(engine, experiment, "grpo"), "evaluate"))
+    assert run(embedded) == ["exp/ton/predictions", "exp/ton/scores"]
+    assert_same_predictions(project, embedded)

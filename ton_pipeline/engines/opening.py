@@ -1,0 +1,77 @@
+"""Starts the engine that a stage asks for."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from ton_pipeline.engines.embedded import EmbeddedEngine
+from ton_pipeline.engines.interface import Engine
+from ton_pipeline.engines.plain import PlainEngine
+from ton_pipeline.engines.server import ServerEngine
+from ton_pipeline.engines.vllm_offline import VllmEngine
+from ton_pipeline.experiment.placement import Server, Vllm
+from ton_pipeline.models.loading import ModelSource, is_adapter
+from ton_pipeline.models.prompter import Prompt
+from ton_pipeline.store.files import read_json
+
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""Those that vLLM can reserve room for."""
+
+
+@dataclass(frozen=True)
+class Room:
+    """The most tokens and images of a request. vLLM reserves memory by them."""
+
+    tokens: int
+    images: int
+
+    @classmethod
+    def of(cls, prompts: Iterable[Prompt], max_tokens: int) -> Self:
+        tokens, images = zip(*((len(prompt.ids), len(prompt.images)) for prompt in prompts), strict=True)
+        return cls(max(tokens) + max(max_tokens, 64), max(images))  # a forced skip is scored whole, whatever the limit
+
+
+def local_engine(source: ModelSource, checkpoint: str = "base") -> Engine:
+    model = source.load(checkpoint).eval().requires_grad_(False)
+    if source.prompter.family is None:
+        return PlainEngine(model, source.prompter)
+    return EmbeddedEngine(source.packed(model, checkpoint))
+
+
+def vllm_engine(
+    source: ModelSource, weights: Path, room: Room, rank: int, *, memory: float = 0.9, gpus: list[str] | None = None
+) -> VllmEngine:
+    """`rank` is that of the adapters to come, or 0."""
+    settings, prompter = source.job.placed(Vllm), source.prompter
+    lora = {"enable_lora": True, "max_lora_rank": next(r for r in LORA_RANKS if r >= rank)} if rank else {}
+    options = {
+        "model": str(weights),
+        "dtype": source.precision,
+        "max_model_len": min(room.tokens, prompter.context),
+        "limit_mm_per_prompt": {"image": room.images, "video": 0},
+        "mm_processor_kwargs": prompter.image_options,
+        "tensor_parallel_size": settings.tensor_parallel,
+        "gpu_memory_utilization": settings.gpu_memory or memory,
+        "trust_remote_code": source.remote_code,
+    }
+    return VllmEngine(prompter, settings.python, options | lora, gpus)
+
+
+@contextmanager
+def open_engine(source: ModelSource, checkpoint: str, room: Room) -> Iterator[Engine]:
+    job, saved = source.job, source.saved(checkpoint)
+    if job.engine == "transformers":
+        yield local_engine(source, checkpoint)
+        return
+    engine: ServerEngine | VllmEngine
+    if job.engine == "server":
+        engine = ServerEngine(job.placed(Server), source)
+    else:
+        rank = read_json(saved / "adapter_config.json", {}).get("r", 0)
+        engine = vllm_engine(source, source.folder if rank else saved, room, rank)
+    with closing(engine):
+        if is_adapter(saved) or (job.engine == "server" and checkpoint != "base"):
+            engine.use(saved)
+        yield engine

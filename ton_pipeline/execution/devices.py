@@ -1,0 +1,43 @@
+"""Turns on devices. They are file locks, which a killed holder frees."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ton_pipeline import machine
+from ton_pipeline.project import Project
+
+POLL_SECONDS = 0.2
+
+
+@contextmanager
+def turn(project: Project, gpus: int, waiting: Callable[[], None]) -> Iterator[list[str]]:
+    """Yields that many free GPUs, which all of a user's projects share. Without GPUs, a project's stages queue."""
+    shared = Path(tempfile.gettempdir(), f"ton-{os.getuid()}")
+    locks = {gpu: shared / f"gpu-{gpu.replace('/', '-')}.lock" for gpu in machine.gpus()}
+    with holding(locks or {"": project.state / "cpu.lock"}, gpus if locks else 1, waiting) as held:
+        yield held if locks else []
+
+
+@contextmanager
+def holding(locks: dict[str, Path], count: int, waiting: Callable[[], None]) -> Iterator[list[str]]:
+    """Takes all `count` at once or none, so that two stages never hold half each."""
+    while True:
+        with ExitStack() as stack:
+            held: list[str] = []
+            for name, file in locks.items():
+                try:
+                    stack.enter_context(FileLock(file, blocking=False))
+                except Timeout:
+                    continue
+                held.append(name)
+                if len(held) == count:
+                    yield held
+                    return
+        waiting()
+        time.sleep(POLL_SECONDS)

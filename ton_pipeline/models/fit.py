@@ -1,0 +1,70 @@
+"""Whether prompts fit the model's context, and training the disk. An arm's first stage checks for those to come."""
+
+import shutil
+from collections.abc import Iterable
+
+from ton_pipeline.dataset.examples import Example, held_out, read_examples, training_examples
+from ton_pipeline.errors import TonError
+from ton_pipeline.models.loading import ModelSource
+from ton_pipeline.models.prompter import Prompt, Prompter
+from ton_pipeline.prompts import Template, template
+
+DISK_BYTES = {"full": 32, "lora": 0.5}
+"""For each parameter: two float32 models, and two checkpoints with Adam's moments while one replaces the other."""
+
+
+def refuse_later_failures(source: ModelSource) -> None:
+    job, prompter = source.job, source.prompter
+    for arm in job.placement.get("later", []):
+        wording = template(job.project, arm["template"])
+        examples = held_out(read_examples(job.project, job.inputs["dataset"]), arm["splits"])
+        held_out_prompts(prompter, examples, wording, arm["evaluate_tokens"])
+        if arm["grpo_tokens"]:
+            training_prompts(prompter, training_examples(job), wording, arm["grpo_tokens"])
+        if arm["fast_only"] and not prompter.family:
+            raise TonError(f"{arm['fast_only']}: `{prompter.config.model_type}` models do not support it. Remove it.")
+        _refuse_a_small_disk(source, arm["method"])
+
+
+def held_out_prompts(
+    prompter: Prompter, examples: Iterable[Example], wording: Template, max_tokens: int
+) -> list[Prompt]:
+    """Leaving one out would change the score, so every one must fit."""
+    prompts = []
+    for example in examples:
+        prompts.append(prompter.prompt(example, wording))
+        if len(prompts[-1].ids) + max_tokens > prompter.context:
+            raise TonError(_overflow(prompter, example, prompts[-1], "evaluate", max_tokens))
+    return prompts
+
+
+def training_prompts(
+    prompter: Prompter, examples: list[Example], wording: Template, max_tokens: int
+) -> dict[str, Prompt]:
+    """The prompt of each example that fits, by its id. Most must."""
+    prompts = {example.example_id: prompter.prompt(example, wording) for example in examples}
+    over = [example for example in examples if len(prompts[example.example_id].ids) + max_tokens > prompter.context]
+    if 2 * len(over) > len(examples):
+        raise TonError(_overflow(prompter, over[0], prompts[over[0].example_id], "grpo", max_tokens))
+    for example in over:
+        del prompts[example.example_id]
+    return prompts
+
+
+def _overflow(prompter: Prompter, example: Example, prompt: Prompt, section: str, max_tokens: int) -> str:
+    return (
+        f"The prompt of example {example.example_id} has {len(prompt.ids)} tokens. With `{section}.max_tokens` at "
+        f"{max_tokens}, that is over the model's context of {prompter.context}. Lower that or `image.max_pixels`, "
+        f"or shorten the question: {example.question[:80]}"
+    )
+
+
+def _refuse_a_small_disk(source: ModelSource, method: str) -> None:
+    width = getattr(source.prompter.config.dtype, "itemsize", 2)
+    parameters = sum(file.stat().st_size for file in source.folder.glob("*.safetensors")) / width
+    needed, free = parameters * DISK_BYTES[method], shutil.disk_usage(source.job.out).free
+    if needed > free:
+        raise TonError(
+            f"Training needs about {needed / 1e9:.1f} GB for models and checkpoints, and the project's disk has "
+            f"{free / 1e9:.1f} GB free. Free some, with `ton gc` for example, or move the project."
+        )

@@ -1,0 +1,92 @@
+"""The engine that samples GRPO's rollouts, kept at the weights that are being trained."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ton_pipeline.engines.embedded import EmbeddedEngine
+from ton_pipeline.engines.interface import Engine, Generation, Request
+from ton_pipeline.engines.opening import Room, vllm_engine
+from ton_pipeline.engines.server import ServerEngine
+from ton_pipeline.engines.vllm_offline import VllmEngine
+from ton_pipeline.execution import ranks
+from ton_pipeline.experiment.placement import Server, Vllm
+from ton_pipeline.experiment.schema import Tuning
+from ton_pipeline.models.loading import ModelSource
+from ton_pipeline.models.packed import PackedModel
+from ton_pipeline.training import setup
+from ton_pipeline.training.weights import save_weights, whole_weights
+
+BESIDE_A_TRAINER = 0.3
+"""vLLM's default share of a GPU that also trains."""
+
+
+@contextmanager
+def sampler(source: ModelSource, start: str, model: Any, packed: PackedModel, room: Room) -> Iterator[Engine]:
+    job, tuning = source.job, source.job.section(Tuning)
+    if job.engine == "transformers":
+        if setup.shards(job):
+            yield _OnACopy(model, source.packed(source.load(start).eval(), start, train_vision=tuning.vision))
+        else:
+            yield EmbeddedEngine(packed)
+        return
+    span = ranks.count() if job.engine == "server" else job.placed(Vllm).tensor_parallel
+    own = ranks.gather(_own_gpu())[ranks.own() : ranks.own() + span]
+    engine: ServerEngine | VllmEngine | None = None
+    folder = job.project.cache / "sampling" / job.key
+    try:
+        if ranks.own() % span == 0 and job.engine == "server":
+            engine = ServerEngine(job.placed(Server), source)
+        elif ranks.own() % span == 0:
+            rank, gpus = tuning.rank if tuning.method == "lora" else 0, [gpu for gpu in own if gpu]
+            engine = vllm_engine(source, source.folder, room, rank, memory=BESIDE_A_TRAINER, gpus=gpus)
+        yield _Elsewhere(model, engine, span, folder, source.dtype)
+    finally:
+        if engine:
+            engine.close()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _own_gpu() -> str | None:
+    if not torch.cuda.is_available():
+        return None
+    index, visible = torch.cuda.current_device(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[index] if visible else str(index)
+
+
+class _OnACopy:
+    """Ranks decode for unequal times, which they cannot do on weights that they must gather together."""
+
+    def __init__(self, model: Any, copy: PackedModel) -> None:
+        self._model, self._copy, self._engine = model, copy, EmbeddedEngine(copy)
+
+    @torch.no_grad()
+    def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
+        for name, weight in whole_weights(self._model).items():
+            self._copy.model.get_parameter(name).copy_(ranks.whole(weight))
+        return self._engine.generate(requests, max_tokens, temperature)
+
+
+class _Elsewhere:
+    """The weights reach vLLM as files. Of each `span` ranks, the first has the engine and asks for all."""
+
+    def __init__(
+        self, model: Any, engine: ServerEngine | VllmEngine | None, span: int, folder: Path, dtype: torch.dtype
+    ) -> None:
+        self._model, self._engine, self._span, self._folder, self._dtype = model, engine, span, folder, dtype
+
+    def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
+        save_weights(self._model, self._folder, self._dtype)
+        asked = [request for own in ranks.gather(requests)[ranks.own() : ranks.own() + self._span] for request in own]
+        generations = []
+        if self._engine:
+            torch.cuda.empty_cache()
+            self._engine.use(self._folder)
+            generations = self._engine.generate(asked, max_tokens, temperature)
+        start = ranks.own() * len(requests)
+        return [generation for own in ranks.gather(generations) for generation in own][start : start + len(requests)]
