@@ -7,7 +7,17 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
-from tests.helpers import SKIP, artifact, nodes, noisy_rewards, run, sql, tiny_experiment, write_experiment
+from tests.helpers import (
+    SKIP,
+    artifact,
+    model_source,
+    nodes,
+    noisy_rewards,
+    run,
+    sql,
+    tiny_experiment,
+    write_experiment,
+)
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.schema import Tuning
 from ton_pipeline.job import Job
@@ -15,9 +25,9 @@ from ton_pipeline.models.decoding import LeanLayers
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.pipeline.outputs import Outputs
-from ton_pipeline.training import setup
+from ton_pipeline.training import grpo, setup
 from ton_pipeline.training.sft import training_rows
-from ton_pipeline.training.weights import trainable_model
+from ton_pipeline.training.weights import save_weights, trainable_model
 
 BEFORE_SFT = ("dataset", "thoughts", "corpus")
 LEARNS = {
@@ -139,8 +149,8 @@ def test_grpo_continues_the_sft_adapter_with_it_as_the_reference(project, tiny):
 
 
 def test_the_skip_bonus_raises_the_skip_rate(project, tiny):
-    grpo = LEARNS["grpo"] | {"steps": 12, "beta": 0, "skip_bonus": 1, "skip_reward": 1, "learning_rate": 0.0005}
-    experiment = tiny_experiment(project, tiny("qwen2_5_vl"), **LEARNS | {"grpo": grpo}, tuning={"method": "full"})
+    bonus = LEARNS["grpo"] | {"steps": 12, "beta": 0, "skip_bonus": 1, "skip_reward": 1, "learning_rate": 0.0005}
+    experiment = tiny_experiment(project, tiny("qwen2_5_vl"), **LEARNS | {"grpo": bonus}, tuning={"method": "full"})
     write_experiment(project, experiment | {"corpus": {"dropout": 0.3}})
     run(project)
     rates = [
@@ -208,3 +218,24 @@ def test_trainer_options_and_trackers_pass_through(project, tiny, monkeypatch):
     write_experiment(project, experiment)
     run(project, stages=(*BEFORE_SFT, "sft"))
     assert logged[:2] == [("exp/ton/sft", 0.25, 0.01, True)] * 2
+
+
+@pytest.mark.parametrize(("rate", "warned"), [(0, True), (0.45, False), (1, True)])
+def test_a_skip_rate_at_either_extreme_brings_a_warning(project, rate, warned):
+    step = {"skip_rate": rate, "format_rate": 1, "flat_group_rate": 0, "reward": 2, "accuracy": 1, "mean_tokens": 9}
+    grpo._figures(Job(project, {}, {}, project.root, (events := []).append), [step])
+    assert any("no longer chooses" in event.text for event in events) == warned
+
+
+def test_handing_an_adapter_to_an_engine_never_changes_bfloat16_base_weights(project, tiny):
+    source = model_source(project, tiny("qwen2_5_vl"), precision="bfloat16")
+    model = trainable_model(source, "base", Tuning(), 0)
+    for weight in model.parameters():
+        weight.data += 0.01 * weight.requires_grad
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    lean = LeanLayers(model.get_base_model(), model.model.model.language_model)
+    for _ in range(100):
+        with torch.no_grad(), lean.in_place():
+            model(input_ids=torch.arange(3)[None])
+    save_weights(model, project.root / "sent", torch.bfloat16)
+    assert all(torch.equal(weight, model.state_dict()[name]) for name, weight in before.items())

@@ -15,6 +15,7 @@ class Workload:
     qwen: bool = False
     """A small Qwen2.5-VL shape with random weights, fully tuned with its vision tower."""
     generations: int = 8
+    groups: int = 4
 
 
 WORKLOADS = {

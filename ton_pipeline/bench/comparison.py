@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
@@ -16,7 +16,15 @@ SIDES = ("ours", "stock")
 
 
 def compare(workload: Workload, rounds: int, progress: Callable[[str], None]) -> dict[str, Any]:
-    context, results = multiprocessing.get_context("spawn"), {side: list[dict[str, Any]]() for side in SIDES}
+    results = measure(workload, SIDES, rounds, progress)
+    return _summary(results["ours"], results["stock"], results["counted"][0]["operations"])
+
+
+def measure(
+    workload: Workload, sides: Sequence[str], rounds: int, progress: Callable[[str], None]
+) -> dict[str, list[dict[str, Any]]]:
+    """Each side's rounds. Beside stock TRL, ours runs one more, in which its operations are `counted`."""
+    context, results = multiprocessing.get_context("spawn"), {side: list[dict[str, Any]]() for side in sides}
     with tempfile.TemporaryDirectory() as scratch:
         pipes, processes = {}, []
 
@@ -28,7 +36,7 @@ def compare(workload: Workload, rounds: int, progress: Callable[[str], None]) ->
                 raise TonError("\n".join([f"The {side} side stopped, perhaps for lack of memory:", *tail])) from None
 
         try:
-            for side in SIDES:
+            for side in sides:
                 Path(scratch, side).mkdir()
                 pipes[side], theirs = context.Pipe()
                 processes.append(context.Process(target=_side, args=(workload, Path(scratch, side), rounds, theirs)))
@@ -36,19 +44,20 @@ def compare(workload: Workload, rounds: int, progress: Callable[[str], None]) ->
                 theirs.close()
                 receive(side)
             for index in range(rounds):
-                for side in SIDES:
+                for side in sides:
                     progress(f"round {index + 1} of {rounds}, {side}")
                     pipes[side].send("time")
                     results[side].append(receive(side))
                     if side == "ours" or index + 1 < rounds:
                         receive(side)
-            pipes["ours"].send("count")
-            operations = receive("ours")["operations"]
+            if "stock" in sides:
+                pipes["ours"].send("count")
+                results["counted"] = [receive("ours")]
         finally:
             for process in processes:
                 process.kill()
                 process.join()
-    return _summary(results["ours"], results["stock"], operations)
+    return results
 
 
 def _summary(ours: list[dict[str, Any]], stock: list[dict[str, Any]], operations: int) -> dict[str, Any]:

@@ -40,7 +40,7 @@ from ton_pipeline.training.stock import stock_sft_trainer
 from ton_pipeline.training.weights import trainable_model
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-GROUPS, SFT_IMAGES, EVALUATED = 4, 4, 8
+SFT_IMAGES, EVALUATED = 4, 8
 
 
 class Side:
@@ -56,15 +56,15 @@ class Side:
         stopwatch.facts["peak"] = matmul_peak(self.source.dtype, device())
 
     def grpo(self) -> None:
-        size = self.workload.generations
-        groups = [group for step in self.steps for group in step]
+        size, per_step = self.workload.generations, self.workload.groups
+        groups = [group for step in self.steps for group in step[:per_step]]
         tasks = [self._task(group, self._image()) for group in groups]
-        completions = [ids for index, group in enumerate(groups) for ids in self._completions(group, index % GROUPS)]
+        completions = [ids for index, group in enumerate(groups) for ids in self._completions(group, index % per_step)]
         # Each side's faster pass size. Stock TRL pads a pass to its longest row, and so does best with one group.
-        per_pass = GROUPS if self.ours and not self.workload.thought_tokens and not self.workload.qwen else 1
+        per_pass = per_step if self.ours and not self.workload.thought_tokens and not self.workload.qwen else 1
         settings = Grpo(
             steps=len(self.steps),
-            prompts_per_step=GROUPS,
+            prompts_per_step=per_step,
             prompts_per_pass=per_pass,
             generations=size,
             learning_rate=1e-6,
@@ -73,7 +73,7 @@ class Side:
             skip_bonus=0.2,
         )
         judge = Judge(settings, Scorer(self.project), self.prompter, [])
-        timed = range(len(groups) - GROUPS * self.ours)
+        timed = range(len(groups) - per_step * self.ours)
         judged = [
             judge(0, tasks[i], [Generation(ids, False) for ids in completions[i * size : (i + 1) * size]])
             for i in timed
@@ -119,7 +119,7 @@ class Side:
             engine = EmbeddedEngine(packed)
             self.stopwatch.watch(packed, "_encode", "vision")
         for step in self.steps:
-            prompts = [self._task(step[index % GROUPS], self._image()).prompt for index in range(EVALUATED)]
+            prompts = [self._task(step[index % len(step)], self._image()).prompt for index in range(EVALUATED)]
             self.stopwatch.begin()
             if packed:
                 batch = [dict.fromkeys(("auto", "think", "skip"), prompt) for prompt in prompts]

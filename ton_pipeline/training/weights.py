@@ -50,7 +50,7 @@ def shard(packed: PackedModel) -> None:
     mesh = init_device_mesh(packed.device.type, (ranks.count(),))
     for unit in (*packed.language_model.layers, packed.model):
         fully_shard(unit, mesh=mesh)
-    packed.model.is_distributed_loading_by_transformers = True  # tells the trainer not to wrap it again
+    packed.model._is_distributed_loading_by_transformers = True  # tells the trainer not to wrap it again
 
 
 def is_sharded(model: Any) -> bool:

@@ -1,0 +1,58 @@
+"""Writes reference.md from the schema: `uv run python docs/make_reference.py`."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from ton_pipeline.dataset.options import SOURCES, Dataset, Records, Source
+from ton_pipeline.experiment.schema import Settings
+
+FILE = Path(__file__).with_name("reference.md")
+OPENING = """# Experiment keys
+
+Every key of an experiment file, with its default. [experiments.md](experiments.md) explains arms, seeds and staleness.
+`docs/make_reference.py` writes this page from the schema."""
+
+
+def page() -> str:
+    shared = [*Source.model_fields, *Records.model_fields]
+    parts = [OPENING, *_tables(Settings, "")]
+    parts.append(_table("## `dataset`", Source.model_fields | Dataset.model_fields, ()))
+    parts.append("`dataset.splits` maps a split's name to another source, with that source's keys.")
+    parts.append(_table("### The sources `table` and `hub`", Records.model_fields, Source.model_fields))
+    parts += [_table(f"### The source `{name}`", schema.model_fields, shared) for name, schema in SOURCES.items()]
+    return "\n\n".join(parts) + "\n"
+
+
+def _tables(schema: type[BaseModel], key: str) -> Iterator[str]:
+    sections = {name: type(f.default) for name, f in schema.model_fields.items() if isinstance(f.default, BaseModel)}
+    yield _table(f"## `{key}`" if key else "## Top level", schema.model_fields, sections)
+    for name, section in sections.items():
+        yield from _tables(section, f"{key}.{name}".lstrip("."))
+
+
+def _table(heading: str, fields: dict[str, FieldInfo], without: Iterable[str]) -> str:
+    rows = [heading, "", "| Key | Default | Meaning |", "|---|---|---|"]
+    for name, field in fields.items():
+        if name not in without:
+            default = (
+                "required" if field.is_required() else "" if field.default is None else f"`{json.dumps(field.default)}`"
+            )
+            choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
+            meaning = f"{field.description or 'As in TRL.'}{f' Values: {choices}.' if choices else ''}"
+            rows.append(f"| `{name}` | {default} | {meaning} |")
+    return "\n".join(rows)
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [] if get_origin(annotation) is dict else [c for part in get_args(annotation) for c in _choices(part)]
+
+
+if __name__ == "__main__":
+    FILE.write_text(page(), encoding="utf-8")
