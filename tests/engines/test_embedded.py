@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -93,3 +94,11 @@ def test_arranged_rows_never_overwrite_a_row_that_is_read(parents):
     arranged = [parents[child] for child in order]
     assert sorted(order) == list(range(len(parents)))
     assert not {row for row, parent in enumerate(arranged) if row != parent} & set(arranged)
+
+
+def test_smolvlm_below_its_full_image_size_is_kept_from_vllm(project, tiny):
+    source, events = model_source(project, tiny("smolvlm")), []
+    source.prompter.config.vision_config.image_size = 512
+    source.job = replace(source.job, params=source.job.params | {"evaluate": {"engine": "vllm"}}, report=events.append)
+    assert source.engine == "transformers"
+    assert "full size only" in events[0].text

@@ -87,8 +87,8 @@ def test_thoughts_and_evaluation_of_the_real_smolvlm_agree_with_the_embedded_eng
     experiment = {
         "model": SMOLVLM,
         "precision": "float32",
-        "image": {"max_pixels": 65536},
-        "dataset": {"source": "scenes", "scenes": 12, "fractions": {"test": 0.3}, "limit": {"train": 8, "test": 3}},
+        "image": {"max_pixels": 262144},
+        "dataset": {"source": "scenes", "scenes": 12, "fractions": {"test": 0.3}, "limit": {"train": 8, "test": 2}},
         "thoughts": {"temperature": 0, "max_tokens": 24, "max_rejected": 1},
         "grpo": None,
         "evaluate": {"checkpoints": ["base"], "max_tokens": 20},

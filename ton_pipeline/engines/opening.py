@@ -62,16 +62,16 @@ def vllm_engine(
 @contextmanager
 def open_engine(source: ModelSource, checkpoint: str, room: Room) -> Iterator[Engine]:
     job, saved = source.job, source.saved(checkpoint)
-    if job.engine == "transformers":
+    if source.engine == "transformers":
         yield local_engine(source, checkpoint)
         return
     engine: ServerEngine | VllmEngine
-    if job.engine == "server":
+    if source.engine == "server":
         engine = ServerEngine(job.placed(Server), source)
     else:
         rank = read_json(saved / "adapter_config.json", {}).get("r", 0)
         engine = vllm_engine(source, source.folder if rank else saved, room, rank)
     with closing(engine):
-        if is_adapter(saved) or (job.engine == "server" and checkpoint != "base"):
+        if is_adapter(saved) or (source.engine == "server" and checkpoint != "base"):
             engine.use(saved)
         yield engine

@@ -34,7 +34,7 @@ def run(job: Job) -> Figures:
         "completions": len(records),
         "mean_tokens": sum(record["completion_tokens"] for record in records) / len(records),
         "truncated_rate": sum(record["truncated"] for record in records) / len(records),
-        "engine": settings.engine,
+        "engine": source.engine,
     }
 
 
@@ -83,7 +83,7 @@ def _checkpoint(job: Job, source: ModelSource, checkpoint: str, examples: list[E
         tasks[keys[-1]] = prompts
     room = Room.of((prompt for prompts in tasks.values() for prompt in prompts.values()), settings.max_tokens)
     identity = digest(source.identity(checkpoint), settings.engine, settings.max_tokens, job.params["version"])
-    size = settings.batch_size if settings.engine == "transformers" else REMOTE_SHARD
+    size = settings.batch_size if source.engine == "transformers" else REMOTE_SHARD
     start = functools.partial(_predictor, checkpoint=checkpoint, room=room)
     results = in_shards(job, checkpoint, job.project.cache / "predictions" / identity, tasks, start, size)
     return [

@@ -27,6 +27,9 @@ class Family:
         """Sets the processor's image size, and returns the same as arguments for vLLM's copy of it."""
         raise NotImplementedError
 
+    def suits_vllm(self, config: Any, limits: Image) -> bool:
+        return True
+
     def encode(self, backbone: Any, pixels: dict[str, Tensor]) -> Tensor:
         """One image's features [layers, N, D]. The first layer takes the place of the image tokens."""
         raise NotImplementedError
@@ -56,6 +59,10 @@ class SmolVlm(Family):
         )
         processor.image_seq_len = cells**2
         return {**options, "image_seq_len": cells**2}
+
+    def suits_vllm(self, config: Any, limits: Image) -> bool:
+        """vLLM's engine dies on an image of another size than the tower's own."""
+        return bool(limits.max_pixels >= config.vision_config.image_size**2)
 
     def encode(self, backbone: Any, pixels: dict[str, Tensor]) -> Tensor:
         output = backbone.get_image_features(pixels["pixel_values"], pixels.get("pixel_attention_mask"))

@@ -60,6 +60,20 @@ class ModelSource:
             )
         return prompter
 
+    @functools.cached_property
+    def engine(self) -> str | None:
+        """The job's engine, unless that cannot run this model."""
+        asked, family = self.job.engine, self.prompter.family
+        if asked == "transformers" or self.job.params.get("thoughts", {}).get("teacher"):
+            return asked
+        if not family or family.suits_vllm(self.prompter.config, self.job.section(Image)):
+            return asked
+        message = "vLLM takes this model's images at their full size only, and `image.max_pixels` is lower."
+        if asked == "server":
+            raise TonError(f"{message} Raise it, or set the stage's `engine: transformers`.")
+        self.job.warn(f"{message} This stage falls back to the transformers engine.")
+        return "transformers"
+
     def identity(self, checkpoint: str = "base") -> str:
         """A hash of the weights and of how they see images."""
         base = [self.job.params.get(key) for key in ("commit", "model_files", "precision", "image")]

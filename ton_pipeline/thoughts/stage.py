@@ -51,7 +51,7 @@ def run(job: Job) -> Figures:
         "thoughts": len(kept),
         "by_reverse_thinking": generated,
         "rejected": len(rejects),
-        "engine": settings.engine,
+        "engine": source.engine,
     }
 
 
@@ -93,7 +93,7 @@ def _write_missing(job: Job, source: ModelSource, examples: list[Example], resul
         sampling = settings.model_dump(exclude={"max_rejected", "template"})
         folder = job.project.cache / "thoughts" / digest(source.identity(), sampling, job.params["version"])
         start = functools.partial(_thinker, room=Room.of((p for _, p in tasks.values()), settings.max_tokens))
-        written = in_shards(job, "thoughts", folder, tasks, start, SHARD[settings.engine])
+        written = in_shards(job, "thoughts", folder, tasks, start, SHARD[str(source.engine)])
         results |= {example.example_id: written[key] for key, (example, _) in tasks.items()}
 
 

@@ -51,7 +51,8 @@ def run(job: Job) -> Figures:
         return {}
     write_table(job.out, "rollouts", judge.rollouts)
     write_table(job.out, "rejects", rejects)
-    return _figures(job, checkpoints.records["steps"])
+    engine_name = source.engine if source.prompter.family else "transformers"
+    return {**_figures(job, checkpoints.records["steps"]), "engine": engine_name}
 
 
 def grpo_config(settings: Grpo, shared: dict[str, Any]) -> GRPOConfig:
@@ -103,7 +104,7 @@ def _figures(job: Job, steps: list[Record]) -> Figures:
     figures = {name: fmean(step[name] for step in last) for name in names}
     if figures["format_rate"] > 0.5 and not 0.02 < figures["skip_rate"] < 0.98:
         job.warn(f"At the end of GRPO the model skips {figures['skip_rate']:.0%} of the time, so it no longer chooses.")
-    return {"steps": len(steps), **figures, "engine": job.engine}
+    return {"steps": len(steps), **figures}
 
 
 def _refuse_hopeless(job: Job, settings: Grpo, examples: int) -> None:

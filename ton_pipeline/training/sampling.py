@@ -29,18 +29,18 @@ BESIDE_A_TRAINER = 0.3
 @contextmanager
 def sampler(source: ModelSource, start: str, model: Any, packed: PackedModel, room: Room) -> Iterator[Engine]:
     job, tuning = source.job, source.job.section(Tuning)
-    if job.engine == "transformers":
+    if source.engine == "transformers":
         if setup.shards(job):
             yield _OnACopy(model, source.packed(source.load(start).eval(), start, train_vision=tuning.vision))
         else:
             yield EmbeddedEngine(packed)
         return
-    span = ranks.count() if job.engine == "server" else job.placed(Vllm).tensor_parallel
+    span = ranks.count() if source.engine == "server" else job.placed(Vllm).tensor_parallel
     own = ranks.gather(_own_gpu())[ranks.own() : ranks.own() + span]
     engine: ServerEngine | VllmEngine | None = None
     folder = job.project.cache / "sampling" / job.key
     try:
-        if ranks.own() % span == 0 and job.engine == "server":
+        if ranks.own() % span == 0 and source.engine == "server":
             engine = ServerEngine(job.placed(Server), source)
         elif ranks.own() % span == 0:
             rank, gpus = tuning.rank if tuning.method == "lora" else 0, [gpu for gpu in own if gpu]
