@@ -95,7 +95,7 @@ def test_thoughts_and_evaluation_of_the_real_smolvlm_agree_with_the_embedded_eng
     }
     embedded, project = Project(tmp_path / "a"), Project(tmp_path / "b")
     write_experiment(embedded, on("transformers", experiment, "thoughts", "evaluate"))
-    options = '--mm-processor-kwargs={"do_image_splitting": false}'
+    options = '--mm-processor-kwargs={"do_image_splitting": false, "size": {"longest_edge": 512}}'
     write_experiment(project, on(engine, experiment | serve(engine, SMOLVLM, options), "thoughts", "evaluate"))
     for each in (embedded, project):
         run(each, stages=("dataset", "thoughts", "predictions", "scores"))
@@ -118,12 +118,13 @@ def test_rollouts_and_evaluation_follow_the_trained_weights(
     experiment["grpo"] |= {
         "steps": 3,
         "generations": 4,
-        "learning_rate": 0.003,
+        "learning_rate": 0.003 if method == "lora" else 0.0002,
         "temperature": 0.8,
         "rewards": noisy_rewards(project),
     }
     experiment["evaluate"] = {"checkpoints": ["grpo"], "modes": ["auto", "skip"], "max_tokens": 28}
-    experiment |= serve(engine, model, *["--enable-lora"] * (method == "lora"))
+    options = '--mm-processor-kwargs={"min_pixels": 3136, "max_pixels": 12544}'
+    experiment |= serve(engine, model, options, *["--enable-lora"] * (method == "lora"))
     compute = PackedGrpoTrainer._compute_loss
 
     def spy(self, scorer, batch):

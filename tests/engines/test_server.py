@@ -7,10 +7,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.helpers import run, sql, tiny_experiment, write_csv, write_experiment
+from tests.helpers import example, model_source, run, sql, tiny_experiment, write_csv, write_experiment
 from ton_pipeline.engines import client
+from ton_pipeline.engines.interface import Request
+from ton_pipeline.engines.remote import RemoteEngine, Reply
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.placement import Server
+from ton_pipeline.prompts import think_prompt
 
 KEY = "sk-not-a-real-key"
 
@@ -97,3 +100,13 @@ def test_a_teacher_writes_thoughts_and_the_key_is_stored_nowhere(project, tiny, 
         (f"Bearer {KEY}", "max_tokens", "messages", "model", "seed", "temperature", "top_p")
     }
     assert not any(KEY.encode() in file.read_bytes() for file in project.root.rglob("*") if file.is_file())
+
+
+def test_an_engine_that_sees_another_prompt_stops_the_run_and_gives_the_flag(project, tiny):
+    class Resizing(RemoteEngine):
+        def _call(self, calls):
+            return [Reply([self.prompter.image_id, *call.prompt.ids], [], [([1], [0.0])]) for call in calls]
+
+    prompter = model_source(project, tiny("qwen2_5_vl")).prompter
+    with pytest.raises(TonError, match='--mm-processor-kwargs .*"max_pixels": 12544'):
+        Resizing(prompter).generate([Request(prompter.prompt(example(project.root, 0), think_prompt))], 4, 1)

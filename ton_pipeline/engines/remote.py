@@ -1,5 +1,6 @@
 """What the vLLM engines share: a group is one request, and modes are forced through the prompt."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -106,6 +107,7 @@ class RemoteEngine:
             if (theirs[: len(ours)] if call.forced else theirs) != ours:
                 raise TonError(
                     f"vLLM made {len(theirs) - len(call.forced)} tokens of a prompt that training sees as {len(ours)}, "
-                    "or other tokens. Check that it serves this model, or set the stage's `engine: transformers`."
+                    "or other tokens. Set the stage's `engine: transformers`, or start a server with this model and "
+                    f"--mm-processor-kwargs '{json.dumps(self.prompter.image_options)}'"
                 )
         return replies

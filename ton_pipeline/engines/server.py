@@ -92,7 +92,6 @@ class ServerEngine(RemoteEngine):
             "messages": [user_turn(call.prompt), *begun],
             "continue_final_message": bool(begun),
             "add_generation_prompt": not begun,
-            "mm_processor_kwargs": self.prompter.image_options,
             "logprobs": True,
             "return_token_ids": True,
         }
