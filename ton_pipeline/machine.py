@@ -69,7 +69,9 @@ def missing_vllm_warning() -> str | None:
 
 
 def worker_environment() -> dict[str, str]:
-    # glibc hands each large tensor back to the system, and the next one then pays a fault for every page.
-    reuse = {name: os.environ.get(name, str(2**28)) for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")}
+    # Tensors that glibc hands back to the system cost a fault for each page of the next. So it keeps those that it
+    # can, and larger ones get huge pages.
+    keep = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**31), "THP_MEM_ALLOC_ENABLE": "1"}
+    reuse = {name: os.environ.get(name, value) for name, value in keep.items() if sys.platform == "linux"}
     # Under `uv run`, Ray would ship the whole project to each worker, and build its environment there.
     return {"TOKENIZERS_PARALLELISM": "false", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", **reuse}

@@ -108,5 +108,5 @@ def test_an_engine_that_sees_another_prompt_stops_the_run_and_gives_the_flag(pro
             return [Reply([self.prompter.image_id, *call.prompt.ids], [], [([1], [0.0])]) for call in calls]
 
     prompter = model_source(project, tiny("qwen2_5_vl")).prompter
-    with pytest.raises(TonError, match='--mm-processor-kwargs .*"max_pixels": 12544'):
+    with pytest.raises(TonError, match=r'--mm-processor-kwargs .*"max_pixels": 12544'):
         Resizing(prompter).generate([Request(prompter.prompt(example(project.root, 0), think_prompt))], 4, 1)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import tempfile
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -55,7 +56,7 @@ def measure(
                 results["counted"] = [receive("ours")]
         finally:
             for process in processes:
-                process.kill()
+                process.terminate()
                 process.join()
     return results
 
@@ -81,6 +82,7 @@ def _summary(ours: list[dict[str, Any]], stock: list[dict[str, Any]], operations
 
 
 def _side(workload: Workload, scratch: Path, rounds: int, connection: Connection) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it releases its semaphores
     with (scratch / "log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

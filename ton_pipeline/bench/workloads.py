@@ -13,7 +13,7 @@ from PIL import Image
 from ton_pipeline.answers.completion import SKIP, read_completion, write_completion
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.bench.catalog import Workload
-from ton_pipeline.bench.random_qwen import save_random_qwen
+from ton_pipeline.bench.random_qwen import byte_vocabulary, save_random_qwen
 from ton_pipeline.bench.scripted import scripted_trainer
 from ton_pipeline.bench.stopwatch import Rounds, Stopwatch, matmul_peak
 from ton_pipeline.dataset.examples import Example, image_path
@@ -40,7 +40,7 @@ from ton_pipeline.training.stock import stock_sft_trainer
 from ton_pipeline.training.weights import trainable_model
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-SFT_IMAGES, EVALUATED = 4, 8
+SFT_IMAGES, EVALUATED, QWEN_MERGES = 4, 8, 6000
 
 
 class Side:
@@ -149,12 +149,11 @@ class Side:
         )
         if not self.workload.qwen:
             return smol
-        # SmolVLM's vocabulary keeps the completions at their real length.
+        # The commonest of SmolVLM's tokens keep completions near their real length, and the head near its real share.
         bpe = json.loads(smol.prompter.tokenizer.backend_tokenizer.to_str())["model"]
+        merges = [tuple(pair) for pair in bpe["merges"][:QWEN_MERGES]]
         shape = {"width": 384, "layers": 8, "vision_width": 256, "vision_layers": 6, "head": 64}
-        save_random_qwen(
-            self.project.root / "qwen", bpe=(bpe["vocab"], [tuple(pair) for pair in bpe["merges"]]), **shape
-        )
+        save_random_qwen(self.project.root / "qwen", bpe=(byte_vocabulary(merges), merges), **shape)
         return ModelSource(replace(job, params=params | {"model": "qwen", "image": {"max_pixels": 600 * 28**2}}))
 
     def _image(self) -> Path:
