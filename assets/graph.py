@@ -15,6 +15,7 @@ from ton_pipeline.pipeline.plan import Node, Plan
 from ton_pipeline.pipeline.preflight import preflight
 from ton_pipeline.pipeline.scheduler import Scheduler
 from ton_pipeline.pipeline.stages import STAGES
+from ton_pipeline.report.page import write_report
 from ton_pipeline.warehouse.build import publish
 
 WAREHOUSE = dg.AssetKey("warehouse")
@@ -22,6 +23,10 @@ WAREHOUSE = dg.AssetKey("warehouse")
 
 def asset_key(node: Node) -> dg.AssetKey:
     return dg.AssetKey(node.asset.split("/"))
+
+
+def report_key(experiment: str) -> dg.AssetKey:
+    return dg.AssetKey([experiment, "report"])
 
 
 def build_definitions(plan: Plan, observer: Observer | None = None) -> dg.Definitions:
@@ -40,7 +45,7 @@ def build_definitions(plan: Plan, observer: Observer | None = None) -> dg.Defini
     assets = [_stage_asset(plan, node, observer) for node in plan.all_nodes()]
     broken = [_broken_asset(name, message) for name, message in plan.broken.items()]
     return dg.Definitions(
-        assets=[*assets, *broken, _warehouse_asset(plan)],
+        assets=[*assets, *broken, _warehouse_asset(plan), *(_report_asset(plan, name) for name in plan.reports)],
         resources={"publisher": publisher, "scheduler": scheduler},
         # One process loads the plan once, so an edit during a run cannot reach that run.
         executor=dg.in_process_executor,
@@ -97,7 +102,7 @@ def _warehouse_asset(plan: Plan) -> dg.AssetsDefinition:
         deps=[asset_key(node) for node in scores],
         description="`warehouse.duckdb`: the tables of every fresh asset, for `ton sql` or any DuckDB client.",
         group_name="results",
-        code_version=digest([node.code_version for node in scores])[:12],
+        code_version=_results_version(plan, scores),
         kinds={"duckdb"},
     )
     def warehouse() -> dg.MaterializeResult[Any]:
@@ -105,6 +110,37 @@ def _warehouse_asset(plan: Plan) -> dg.AssetsDefinition:
         return dg.MaterializeResult(data_version=version, metadata=previews.warehouse_metadata(plan.project))
 
     return warehouse
+
+
+def _report_asset(plan: Plan, experiment: str) -> dg.AssetsDefinition:
+    scores = [node for node in plan.all_nodes() if node.stage == "scores" and node.experiment == experiment]
+
+    @dg.multi_asset(
+        name=f"{_identifier(experiment)}_report_{digest(experiment)[:4]}",
+        specs=[
+            dg.AssetSpec(
+                report_key(experiment),
+                deps=[asset_key(node) for node in scores],
+                description="One HTML page with the verdict, the arms, the curves, the dial and examples.",
+                group_name=_identifier(experiment),
+                code_version=_results_version(plan, scores),
+            )
+        ],
+    )
+    def report() -> dg.MaterializeResult[Any]:
+        publish(plan)
+        try:
+            return dg.MaterializeResult(
+                metadata={"file": dg.MetadataValue.path(write_report(plan.project, experiment))}
+            )
+        except TonError as error:
+            raise dg.Failure(str(error), allow_retries=False) from None
+
+    return report
+
+
+def _results_version(plan: Plan, scores: list[Node]) -> str:
+    return digest([(node.code_version, plan.reports[node.experiment].model_dump()) for node in scores])[:12]
 
 
 def _broken_asset(name: str, message: str) -> dg.AssetsDefinition:

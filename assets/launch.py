@@ -6,7 +6,7 @@ from pathlib import Path
 
 import dagster as dg
 
-from ton_assets.graph import WAREHOUSE, asset_key, build_definitions
+from ton_assets.graph import WAREHOUSE, asset_key, build_definitions, report_key
 from ton_assets.reporting import Observer
 from ton_pipeline.pipeline.plan import Node, Plan
 from ton_pipeline.project import Project
@@ -22,7 +22,8 @@ def dagster_home(project: Project) -> Path:
 
 def launch(plan: Plan, nodes: list[Node], observer: Observer | None = None) -> dict[str, str]:
     """Returns a message for each asset that failed. The assets that do not need it still run."""
-    keys = [asset_key(node) for node in nodes] + [WAREHOUSE] * any(node.stage == "scores" for node in nodes)
+    scored = {node.experiment for node in nodes if node.stage == "scores"}
+    keys = [*map(asset_key, nodes), *map(report_key, scored), *[WAREHOUSE] * bool(scored)]
     definitions = build_definitions(plan, observer)
     job = dg.define_asset_job("ton_run", selection=keys)
     resolved = dg.Definitions.merge(definitions, dg.Definitions(jobs=[job])).resolve_job_def(job.name)

@@ -1,19 +1,16 @@
 """What the UI shows of an output: its figures, sample rows with their images, and training curves."""
 
-import base64
-import io
 import re
-from pathlib import Path
 from typing import Any
 
 import dagster as dg
 import pyarrow.parquet as pq
-from PIL import Image
 
 from ton_pipeline.dataset.examples import image_path
 from ton_pipeline.pipeline.outputs import Outputs
 from ton_pipeline.pipeline.plan import Node
 from ton_pipeline.project import Project
+from ton_pipeline.report.pictures import chart, thumbnail
 from ton_pipeline.store.artifacts import Artifact
 from ton_pipeline.store.tables import Record, read_table
 from ton_pipeline.warehouse.query import query
@@ -22,6 +19,7 @@ SAMPLES = 6
 SHOWN = {
     "dataset": ("examples", ["split", "thought"]),
     "thoughts": ("thoughts", ["thought", "origin"]),
+    "pass_rates": ("pass_rates", ["pass_rate"]),
     "corpus": ("corpus", ["thought", "dropped"]),
     "sft": ("corpus", ["thought", "dropped"]),
     "grpo": ("rollouts", ["step", "completion", "reward"]),
@@ -76,27 +74,9 @@ def _samples(project: Project, node: Node, artifact: Artifact) -> str:
     for record in records:
         example = by_id[record["example_id"]]
         texts = [example["question"], example["answer"], *(record[column] for column in columns)]
-        rows.append([_thumbnail(image_path(project, example["image_hash"])), *map(escape, texts)])
+        rows.append([f"![]({thumbnail(image_path(project, example['image_hash']), 112)})", *map(escape, texts)])
     return _table(["image", "question", "answer", *columns], rows)
 
 
-def _inline(picture: io.BytesIO, kind: str) -> str:
-    return f"![](data:image/{kind};base64,{base64.b64encode(picture.getvalue()).decode()})"
-
-
-def _thumbnail(file: Path) -> str:
-    with Image.open(file) as image:
-        image.thumbnail((112, 112))
-        image.save(picture := io.BytesIO(), "JPEG", quality=80)
-    return _inline(picture, "jpeg")
-
-
 def _curves(steps: list[Record], names: list[str]) -> str:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(3.2 * len(names), 2.4), layout="constrained")
-    for index, name in enumerate(names, 1):
-        axes = figure.add_subplot(1, len(names), index, title=name, xlabel="step")
-        axes.plot([step["step"] for step in steps], [step[name] for step in steps], marker=".")
-    figure.savefig(picture := io.BytesIO(), format="png", dpi=80)
-    return _inline(picture, "png")
+    return " ".join(f"![]({chart({name: [(s['step'], s[name]) for s in steps]}, 'step', name)})" for name in names)

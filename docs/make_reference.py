@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from ton_pipeline.dataset.options import SOURCES, Dataset, Records, Source
-from ton_pipeline.experiment.schema import Settings
+from ton_pipeline.experiment.schema import Report, Settings
 
 FILE = Path(__file__).with_name("reference.md")
 OPENING = """# Experiment keys
@@ -20,7 +20,7 @@ Every key of an experiment file, with its default. [experiments.md](experiments.
 
 def page() -> str:
     shared = [*Source.model_fields, *Records.model_fields]
-    parts = [OPENING, *_tables(Settings, "")]
+    parts = [OPENING, *_tables(Settings, ""), *_tables(Report, "report")]
     parts.append(_table("## `dataset`", Source.model_fields | Dataset.model_fields, ()))
     parts.append("`dataset.splits` maps a split's name to another source, with that source's keys.")
     parts.append(_table("### The sources `table` and `hub`", Records.model_fields, Source.model_fields))

@@ -68,7 +68,7 @@ def tiny_experiment(project, model, **overrides):
         "corpus": {"dropout": 0.5},
         "sft": {"steps": 2, "batch_size": 4},
         "grpo": {"steps": 2, "prompts_per_step": 2, "generations": 2, "max_tokens": 12, "min_format_rate": 0},
-        "evaluate": {"max_tokens": 32},
+        "evaluate": {"max_tokens": 32, "timed": 0},
         **overrides,
     }
 

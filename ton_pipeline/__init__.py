@@ -1,6 +1,6 @@
 """Teach a vision-language model when to think.
 
-The names below are for users' own sources, rewards and prompts. They load on first use, so that `ton` starts quickly.
+The names below are the public ones. They load on first use, so that `ton` starts quickly.
 """
 
 import importlib
@@ -10,9 +10,18 @@ if TYPE_CHECKING:
     from ton_pipeline.answers.completion import Completion
     from ton_pipeline.dataset.examples import Example
     from ton_pipeline.dataset.rows import Row
+    from ton_pipeline.errors import TonError
+    from ton_pipeline.shipping.model import Model, Reply
 
-__all__ = ["Completion", "Example", "Row"]
-_HOMES = {"Completion": "answers.completion", "Example": "dataset.examples", "Row": "dataset.rows"}
+__all__ = ["Completion", "Example", "Model", "Reply", "Row", "TonError"]
+_HOMES = {
+    "Completion": "answers.completion",
+    "Example": "dataset.examples",
+    "Model": "shipping.model",
+    "Reply": "shipping.model",
+    "Row": "dataset.rows",
+    "TonError": "errors",
+}
 
 
 def __getattr__(name: str) -> Any:

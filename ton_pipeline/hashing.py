@@ -18,3 +18,7 @@ def draw(*parts: object) -> float:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def seed_of(*parts: object) -> int:
+    return int(digest(*parts)[:7], 16)

@@ -25,7 +25,8 @@ class Event:
 
 def engine_of(params: dict[str, Any]) -> str | None:
     """What generates a stage's text, if it generates any."""
-    return next((params[name]["engine"] for name in ("thoughts", "grpo", "evaluate") if name in params), None)
+    sections = ("thoughts", "pass_rates", "grpo", "evaluate")
+    return next((params[name]["engine"] for name in sections if name in params), None)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,9 @@ class Project:
     def warehouse(self) -> Path:
         return self.root / "warehouse.duckdb"
 
+    def report(self, experiment: str) -> Path:
+        return self.root / "reports" / f"{experiment}.html"
+
     def checkpoint(self, key: str) -> Path:
         return self.cache / "checkpoints" / f"{key}.pt"
 

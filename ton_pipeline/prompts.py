@@ -43,6 +43,10 @@ def reverse_thinking_prompt(example: Example, frame: Frame) -> str:
     )
 
 
+def conclusion_prompt(example: Example, frame: Frame, thought: str) -> str:
+    return f"{_task(example, frame)}\nReasoning: {thought}\nBy that reasoning, reply with {_noun(example)} only."
+
+
 def template(project: Project, name: str) -> Template:
     if is_plugin(name):
         own = load_plugin(project, name)

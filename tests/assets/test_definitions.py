@@ -36,10 +36,10 @@ def test_dagster_marks_exactly_the_descendants_of_an_edit(project, tiny):
     assert stale_in_dagster(project) == set()
 
     write_experiment(project, experiment | {"corpus": {"dropout": 0.8}})
-    assert stale_in_dagster(project) == {"corpus", "sft", "grpo", "predictions", "scores", "warehouse"}
+    assert stale_in_dagster(project) == {"corpus", "sft", "grpo", "predictions", "scores", "warehouse", "report"}
     assert "needs exp/ton/corpus" in launch(plan_project(project), [nodes(project)[3]])["exp/ton/sft"]
     assert launch(plan_project(project), [nodes(project)[2]]) == {}
-    assert stale_in_dagster(project) == {"sft", "grpo", "predictions", "scores", "warehouse"}
+    assert stale_in_dagster(project) == {"sft", "grpo", "predictions", "scores", "warehouse", "report"}
     assert sql(project, "select stage from artifacts") == [("dataset",), ("thoughts",), ("corpus",)]
 
 

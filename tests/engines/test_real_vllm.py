@@ -11,6 +11,7 @@ import pytest
 import requests
 
 from tests.helpers import noisy_rewards, picture, run, sql, tiny_experiment, write_experiment
+from tests.shipping.test_shipping import evaluated, train, with_the_card
 from ton_pipeline import machine
 from ton_pipeline.execution.supervisor import kill_tree
 from ton_pipeline.project import Project
@@ -143,3 +144,13 @@ def test_rollouts_and_evaluation_follow_the_trained_weights(
     write_experiment(embedded, on("transformers", on(engine, experiment, "grpo"), "evaluate"))
     assert run(embedded) == ["exp/ton/predictions", "exp/ton/scores"]
     assert_same_predictions(project, embedded)
+
+
+def test_an_export_answers_in_vllm_as_it_was_evaluated(tmp_path, tiny, monkeypatch):
+    monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    project, folder = train(tmp_path, tiny("wide"))
+    rows = [row for row in evaluated(project) if row[2] != "auto"]
+    options = {"dtype": "float32", "enforce_eager": True, "max_model_len": 512, "gpu_memory_utilization": 0.3}
+    replies = with_the_card(PYTHON, folder, 1, rows, limit_mm_per_prompt={"image": 1, "video": 0}, **options)
+    assert replies == [row[3] for row in rows]

@@ -28,7 +28,7 @@ def write_long_experiment(project, model, **overrides):
     experiment |= {"thoughts": {"max_tokens": 30, "attempts": 2, "max_rejected": 0.9}}
     experiment["sft"] |= {"steps": 12, "learning_rate": 1e-3}
     experiment["grpo"] |= {"steps": 8, "learning_rate": 1e-3, "temperature": 2, "rewards": noisy_rewards(project)}
-    experiment["evaluate"] = {"max_tokens": 24, "batch_size": 2, "checkpoints": ["grpo"]}
+    experiment["evaluate"] = {"max_tokens": 24, "batch_size": 2, "checkpoints": ["grpo"], "timed": 1}
     write_experiment(project, experiment | overrides)
 
 

@@ -1,5 +1,6 @@
 """A real Ray cluster of two nodes on loopback."""
 
+import re
 import threading
 import time
 
@@ -7,7 +8,7 @@ import pytest
 import yaml
 
 from tests.execution.killing import outcome, write_long_experiment
-from tests.helpers import nodes, run, sql, ton, write_experiment
+from tests.helpers import nodes, run, sql, tiny_experiment, ton, write_experiment
 from ton_pipeline.project import Project, recipes
 
 ray = pytest.importorskip("ray", reason="it needs the extra `ray`")
@@ -18,6 +19,8 @@ pytestmark = pytest.mark.slow
 def cluster(monkeypatch):
     from ray.cluster_utils import Cluster
 
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps every process on loopback
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
     monkeypatch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     node = {"num_cpus": 2, "object_store_memory": 2**28, "node_ip_address": "127.0.0.1"}
     cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
@@ -55,6 +58,14 @@ def test_a_run_on_ray_survives_a_lost_node_and_has_a_local_runs_keys_and_tables(
         ours[n] for n in ("thoughts", "corpus", "rollouts")
     ]
     assert len(theirs["predictions"]) == len(ours["predictions"])
+
+
+def test_ray_without_an_address_starts_on_loopback(project, tiny):
+    experiment = tiny_experiment(project, tiny("smolvlm"), execution={"backend": "ray"})
+    write_experiment(project, experiment)
+    run(project, stages=["dataset", "thoughts", "corpus"])
+    ton(project, "run", "exp", "--until", "sft")
+    assert set(re.findall(r"ip=([\d.]+)", (project.state / "logs/exp/ton/sft.log").read_text())) == {"127.0.0.1"}
 
 
 def test_smoke_survives_a_lost_node(project, cluster):

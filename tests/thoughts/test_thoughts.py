@@ -3,6 +3,7 @@ import pytest
 from tests.helpers import artifact, example, model_source, run, sql, tiny_experiment, write_csv, write_experiment
 from tests.tiny_models import SAYS
 from ton_pipeline import machine
+from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.engines.interface import Generation
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.schema import Thoughts
@@ -30,9 +31,11 @@ class Teacher:
 def think(project, tiny):
     prompter, each = model_source(project, tiny("qwen2_5_vl")).prompter, example(project.root, 0, answer="6")
 
-    def ask(*replies):
+    def ask(*replies, scorer=None):
         teacher, task = Teacher(prompter, *replies), (each, prompter.prompt(each, reverse_thinking_prompt))
-        return stage.reverse_think(teacher, prompter, [task], Thoughts(attempts=len(replies)))[0], teacher
+        return stage.reverse_think(
+            teacher, prompter, [task], Thoughts(attempts=len(replies) // (2 if scorer else 1)), scorer
+        )[0], teacher
 
     return ask
 
@@ -55,6 +58,23 @@ def think(project, tiny):
 )
 def test_the_filter(think, reply, fault):
     assert think(reply)[0]["fault"] == fault
+
+
+def test_a_thought_that_leads_elsewhere_is_tried_again(project, think):
+    result, _ = think("2 red and 3 blue make 5", "5", "2 red and 4 blue make 6", "6.", scorer=Scorer(project))
+    assert (result["thought"], result["fault"]) == ("2 red and 4 blue make 6", None)
+    assert (
+        think(*["2 red and 3 blue make 5", "5"] * 4, scorer=Scorer(project))[0]["fault"]
+        == "does not lead to the answer"
+    )
+
+
+def test_verifying_rejects_in_the_stage(project, tiny):
+    write_experiment(project, tiny_experiment(project, tiny("talking"), thoughts={"verify": True, "attempts": 1}))
+    rows = [(f"{i}.png", "How many?", 3, "train" if i else "test") for i in range(4)]
+    write_csv(project.root / "data/t.csv", [("image", "question", "answer", "split"), *rows])
+    with pytest.raises(TonError, match="does not lead to the answer"):
+        run(project, stages=STAGES)
 
 
 def test_a_bad_thought_is_tried_again_with_another_seed(think):

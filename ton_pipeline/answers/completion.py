@@ -34,6 +34,11 @@ def write_completion(thought: str, answer: str) -> str:
     return f"<think>{thought}</think><answer>{answer}</answer>"
 
 
+def thought_so_far(text: str) -> str:
+    """What follows `<think>`, whether or not the block is closed or the completion well-formed."""
+    return TAG.split(text.partition("<think>")[2], maxsplit=1)[0].strip()
+
+
 def read_completion(text: str, *, actions: bool = False) -> Completion:
     """Parses in one pass, whatever the text. With `actions`, an <action> block counts as the answer block."""
     parts = (TAG if actions else re.compile(r"(</?(?:think|answer)>)")).split(text)

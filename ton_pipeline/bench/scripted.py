@@ -48,7 +48,8 @@ def scripted_trainer(
         packed = source.packed(model, train_vision=tuning.vision)
         decoding = source.packed(source.load(), train_vision=tuning.vision) if sharded else packed
         engine = _ScriptedEngine(EmbeddedEngine(decoding), script)
-        return PackedGrpoTrainer(model, packed, engine, tasks, order, args, judge, sharded=sharded)
+        routed = judge.settings.think_price is not None
+        return PackedGrpoTrainer(model, packed, engine, tasks, order, args, judge, sharded=sharded, routed=routed)
     generate = model.generate
 
     def steered(**inputs: Any) -> Any:

@@ -79,7 +79,7 @@ class Side:
             for i in timed
         ]
         self.stopwatch.facts["duplicates"] = 1 - fmean(len(set(group.completions)) / size for group in judged)
-        self.stopwatch.facts["flat_groups"] = fmean(group.flat for group in judged)
+        self.stopwatch.facts["flat_groups"] = fmean(len(set(group.rewards)) == 1 for group in judged)
 
         model, args = (
             trainable_model(self.source, "base", self.tuning, 0),

@@ -29,6 +29,13 @@ class Format(StrEnum):
     json = "json"
 
 
+class Mode(StrEnum):
+    auto = "auto"
+    think = "think"
+    skip = "skip"
+    dial = "dial"
+
+
 def _project(context: typer.Context, folder: Path | None) -> Project:
     """`--project` may stand before the command or after it."""
     return Project((folder or context.obj or Path()).resolve())
@@ -121,6 +128,45 @@ def score(
     from ton_pipeline.cli.score import score_file
 
     score_file(_project(context, project), file, kind, paper=paper)
+
+
+@app.command()
+def report(context: typer.Context, experiment: str, project: Folder = None) -> None:
+    """Write reports/EXPERIMENT.html from the results that are fresh."""
+    from ton_pipeline.cli.shipping import show_report
+
+    show_report(_project(context, project), experiment)
+
+
+@app.command()
+def export(
+    context: typer.Context,
+    experiment: str,
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    arm: Annotated[str | None, typer.Option(help="By default the one that the report judges.")] = None,
+    seed: Annotated[int | None, typer.Option(help="By default the arm's first.")] = None,
+    project: Folder = None,
+) -> None:
+    """Write merged weights, processor, prompt, threshold and a model card."""
+    from ton_pipeline.cli.shipping import export_arm
+
+    export_arm(_project(context, project), experiment, folder, arm, seed)
+
+
+@app.command()
+def ask(
+    folder: Annotated[Path, typer.Argument(help="An export.", exists=True, file_okay=False)],
+    images: Annotated[list[Path], typer.Argument(exists=True, dir_okay=False)],
+    question: str,
+    mode: Annotated[Mode, typer.Option(help="`dial` skips where p_skip is above the threshold.")] = Mode.auto,
+    threshold: Annotated[float | None, typer.Option(min=0, max=1, help="By default the export's.")] = None,
+    trust: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Ask an exported model about an image, and see whether it thought."""
+    from ton_pipeline.cli.shipping import ask_model
+
+    ask_model(folder, images, question, mode.value, threshold, trust=trust, as_json=as_json)
 
 
 @app.command()

@@ -44,6 +44,11 @@ def _cell(value: Any) -> str:
     text = (
         "" if value is None else f"{value:.3f}" if isinstance(value, float) and abs(value or 1) >= 1e-3 else str(value)
     )
+    return printable(text)
+
+
+def printable(text: str) -> str:
+    """Control characters are spelled out, so that they cannot steer the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 

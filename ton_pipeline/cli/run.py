@@ -40,6 +40,13 @@ def run_experiment(project: Project, experiment: str, until: str | None, arms: l
         display.console.print("Nothing is stale.")
         publish(plan)
     print_table(_results(project, nodes))
+    for scored in dict.fromkeys(node.experiment for node in nodes if node.stage == "scores"):
+        file = project.report(scored)
+        if not file.exists() or file.stat().st_mtime_ns < project.warehouse.stat().st_mtime_ns:
+            from ton_pipeline.report.page import write_report
+
+            write_report(project, scored)
+        display.console.print(f"Report: {file}", markup=False, highlight=False, soft_wrap=True)
 
 
 def _in_step(node: Node, outputs: Outputs) -> bool:

@@ -1,10 +1,15 @@
 """Thought dropout: some thoughts become skips, so that SFT teaches both forms."""
 
+import numpy as np
+
 from ton_pipeline.answers.completion import SKIP
 from ton_pipeline.experiment.schema import Corpus
 from ton_pipeline.hashing import draw
 from ton_pipeline.job import Figures, Job
 from ton_pipeline.store.tables import read_table, write_table
+
+FLOOR = 0.05
+"""An adaptive rate stays this far from 0 and 1, so that GRPO finds both forms on any example."""
 
 
 def thought_dropout(example_id: str, thought: str, rate: float, seed: int) -> str:
@@ -12,9 +17,21 @@ def thought_dropout(example_id: str, thought: str, rate: float, seed: int) -> st
     return SKIP if draw("dropout", seed, example_id) < rate else thought.strip()
 
 
+def adaptive_rates(pass_rates: list[float], mean: float) -> list[float]:
+    """Each example's pass rate, shifted by the one amount that gives the mean rate asked for."""
+    passes, bounds = np.array(pass_rates), (min(FLOOR, mean), max(1 - FLOOR, mean))
+    shifts = np.linspace(-1, 1, 2001)
+    shift = np.interp(mean, [(passes + each).clip(*bounds).mean() for each in shifts], shifts)
+    return list((passes + shift).clip(*bounds))
+
+
 def run(job: Job) -> Figures:
-    rate, records = job.section(Corpus).dropout, []
-    for record in read_table(job.inputs["thoughts"], "thoughts"):
+    settings, thoughts, records = job.section(Corpus), read_table(job.inputs["thoughts"], "thoughts"), []
+    rates = [settings.dropout] * len(thoughts)
+    if settings.adaptive:
+        passes = {row["example_id"]: row["pass_rate"] for row in read_table(job.inputs["pass_rates"], "pass_rates")}
+        rates = adaptive_rates([passes[record["example_id"]] for record in thoughts], settings.dropout)
+    for record, rate in zip(thoughts, rates, strict=True):
         thought = thought_dropout(record["example_id"], record["thought"], rate, job.params["seed"])
         records.append({"example_id": record["example_id"], "thought": thought, "dropped": thought == SKIP})
     write_table(job.out, "corpus", records)

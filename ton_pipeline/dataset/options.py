@@ -33,7 +33,9 @@ class Source(Section):
 
 class Scenes(Source):
     scenes: Annotated[int, Field(ge=1, le=100_000)] = 400
-    """Pictures to draw. Each gives an easy question and a hard one."""
+    """Pictures to draw."""
+    task: Literal["shapes", "sums"] = "shapes"
+    """`shapes` asks an easy and a hard question of each. `sums` asks always for the sum of its one to four digits."""
 
 
 class Clevr(Source):

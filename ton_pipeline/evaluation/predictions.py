@@ -1,14 +1,15 @@
 """The predictions stage: greedy completions of each checkpoint on the held-out splits."""
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from ton_pipeline.answers.completion import thought_so_far
 from ton_pipeline.dataset.examples import Example, held_out, read_examples
 from ton_pipeline.engines.interface import Engine, Request
 from ton_pipeline.engines.opening import Room, open_engine
+from ton_pipeline.evaluation.latency import measure_latency
 from ton_pipeline.execution.shards import Compute, in_shards
 from ton_pipeline.experiment.schema import Evaluate
 from ton_pipeline.hashing import digest
@@ -29,6 +30,7 @@ def run(job: Job) -> Figures:
     examples = held_out(read_examples(job.project, job.inputs["dataset"]), settings.splits)
     records = [record for name in settings.checkpoints for record in _checkpoint(job, source, name, examples)]
     write_table(job.out, "completions", records)
+    write_table(job.out, "latencies", measure_latency(job, source, examples))
     return {
         "examples": len(examples),
         "completions": len(records),
@@ -41,11 +43,10 @@ def run(job: Job) -> Figures:
 def predict(engine: Engine, prompter: Prompter, batch: Sequence[Prompts], max_tokens: int) -> list[dict[str, Record]]:
     """Every mode of every example in one call, so that they share what they can."""
     forcing = prompter.forcing
-    steering = {"think": (forcing.opening, forcing.blank), "skip": (forcing.skip, ())}
     requests = {}
     for index, prompts in enumerate(batch):
         for mode, prompt in prompts.items():
-            requests[index, mode] = Request(prompt, 0, *steering.get(mode, ()))
+            requests[index, mode] = Request(prompt, 0, *forcing.steer(mode))
             if mode != "direct":  # the forced skip gives `p_skip`, whether or not it is a mode to keep
                 requests.setdefault((index, "skip"), Request(prompt, 0, forcing.skip))
     generations = dict(zip(requests, engine.generate(list(requests.values()), max_tokens, 0), strict=True))
@@ -53,12 +54,14 @@ def predict(engine: Engine, prompter: Prompter, batch: Sequence[Prompts], max_to
     def record(index: int, mode: str, prompt: Prompt) -> Record:
         generation, p_skip = generations[index, mode], None
         if mode != "direct" and max_tokens >= forcing.decision.stop:
-            p_skip = math.exp(sum(generations[index, "skip"].forced_log_probs[forcing.decision]))
+            p_skip = forcing.p_skip(generations[index, "skip"].forced_log_probs)
+        text = prompter.decode(generation.ids)
         return {
-            "completion": prompter.decode(generation.ids),
+            "completion": text,
             "truncated": generation.truncated,
             "prompt_tokens": len(prompt.ids),
             "completion_tokens": len(generation.ids),
+            "thought_tokens": len(prompter.encode(thought_so_far(text))),
             "p_skip": p_skip,
             "frame": list(prompt.frame),
         }

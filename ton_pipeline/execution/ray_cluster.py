@@ -16,6 +16,11 @@ RESTARTS = 3
 """Of training, after a lost worker. Each goes on from the last checkpoint."""
 
 
+def environment(execution: Execution) -> dict[str, str]:
+    """Ray swaps a loopback address for the machine's outward one, unless it is imported with its cluster mode off."""
+    return {} if execution.address else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
 def generate(
     job: Job, shards: list[Any], start: Callable[[Job], AbstractContextManager[Any]], work: Callable[[Any, Any], Any]
 ) -> Iterator[Any]:

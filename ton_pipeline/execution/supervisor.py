@@ -19,7 +19,7 @@ import psutil
 
 from ton_pipeline import machine
 from ton_pipeline.errors import TonError
-from ton_pipeline.execution import devices
+from ton_pipeline.execution import devices, ray_cluster
 from ton_pipeline.experiment.placement import Execution, Server, Vllm
 from ton_pipeline.hashing import digest
 from ton_pipeline.job import Event, Figures, Job
@@ -60,7 +60,13 @@ def _turn(job: Job, trains: bool, stop: threading.Event) -> Iterator[dict[str, s
         _end_if(stop)
         warn()
 
-    execution, environment = job.placed(Execution), os.environ | machine.NO_TELEMETRY | machine.worker_environment()
+    execution, environment = (
+        job.placed(Execution),
+        os.environ
+        | machine.NO_TELEMETRY
+        | machine.worker_environment()
+        | ray_cluster.environment(job.placed(Execution)),
+    )
     with contextlib.ExitStack() as stack:
         if job.engine == "server":  # a stage may load its own weights into the server
             lock = job.project.state / f"server-{digest(job.placed(Server).url)}.lock"

@@ -7,7 +7,7 @@ from typing import Any
 
 from ton_pipeline.dataset.options import DatasetOptions, parse_dataset
 from ton_pipeline.errors import TonError, suggest
-from ton_pipeline.experiment.schema import Settings
+from ton_pipeline.experiment.schema import Report, Settings
 from ton_pipeline.experiment.validation import validate
 from ton_pipeline.experiment.yaml_file import read_yaml
 from ton_pipeline.project import Project, recipes
@@ -23,6 +23,7 @@ class Experiment:
     shared: Settings
     """The file's top level, before any arm overrides it."""
     arms: dict[str, Settings]
+    report: Report
 
 
 def load_experiments(project: Project, file: Path) -> list[Experiment]:
@@ -54,6 +55,9 @@ def _part(project: Project, whole: str, name: str, part: object) -> Experiment:
             content["arms"] = {arm: arms[arm] for arm in wanted}
         elif "arms" in override:
             content["arms"] = override.pop("arms")
+        if "arms" in part and isinstance(report := content.get("report"), dict):  # it may name arms that are gone
+            kept = list(content["arms"]) if isinstance(content["arms"], dict) else []
+            content["report"] = {k: v for k, v in report.items() if k not in ("arm", "baseline") or v in kept}
         return _resolve(f"{whole}-{name}", _override(content, override))
     except TonError as error:
         raise TonError(f"parts.{name}, which extends {parent}: {error}") from error
@@ -62,7 +66,7 @@ def _part(project: Project, whole: str, name: str, part: object) -> Experiment:
 def _resolve(name: str, content: dict[str, Any]) -> Experiment:
     if not NAME.fullmatch(name) or name == "warehouse":
         raise TonError("rename the file. A name has letters, digits, `-` and `_` only, and is not `warehouse`.")
-    known = [*Settings.model_fields, "dataset", "arms"]
+    known = [*Settings.model_fields, "dataset", "arms", "report"]
     for key in content:
         if key not in known:
             raise TonError(f"{key}: unknown key. {suggest(key, known)}")
@@ -72,9 +76,13 @@ def _resolve(name: str, content: dict[str, Any]) -> Experiment:
     overrides = content.pop("arms", None) or {"ton": {}}
     if not isinstance(overrides, dict):
         raise TonError("arms: expected a name and its overrides on each line, such as `ton: {}`.")
+    report = validate(Report, content.pop("report", None) or {}, "report")
+    for key, arm in {"arm": report.arm, "baseline": report.baseline}.items():
+        if arm is not None and arm not in overrides:
+            raise TonError(f"report.{key}: there is no arm `{arm}`. {suggest(arm, overrides)}")
     shared = validate(Settings, content)
     arms = {arm: _arm(arm, content, override or {}) for arm, override in overrides.items()}
-    return Experiment(name, dataset, shared, arms)
+    return Experiment(name, dataset, shared, arms, report.model_copy(update={"arm": report.arm or next(iter(arms))}))
 
 
 def _arm(name: str, content: dict[str, Any], override: object) -> Settings:
@@ -83,6 +91,8 @@ def _arm(name: str, content: dict[str, Any], override: object) -> Settings:
         raise TonError(f"{key}: rename the arm. A name has letters, digits, `-` and `_` only, and is not a stage's.")
     if not isinstance(override, dict):
         raise TonError(f"{key}: expected the keys that this arm overrides, or `{{}}` for none.")
+    if "report" in override:
+        raise TonError(f"{key}.report: one report covers all arms. Move it to the top level.")
     if "dataset" in override:
         raise TonError(f"{key}.dataset: arms are compared on one dataset. Put other data in another experiment.")
     return validate(Settings, _override(content, override), key)

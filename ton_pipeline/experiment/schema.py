@@ -45,6 +45,8 @@ class Thoughts(Section):
     """The sampling temperature."""
     attempts: Count = 3
     """Tries for each example before it is rejected."""
+    verify: bool = False
+    """Keep a thought only if the model, given the image, the question and that thought, reaches the answer."""
     max_rejected: Rate = 0.5
     """The stage fails above this share of examples without a usable thought."""
     seed: int = 0
@@ -54,6 +56,10 @@ class Thoughts(Section):
 class Corpus(Section):
     dropout: Rate = 0.5
     """The probability that an example's thought is replaced by a skip."""
+    adaptive: bool = False
+    """Drop more where the base model answers well without a thought. `dropout` is then the mean rate."""
+    samples: Count = 8
+    """Direct answers that measure each example's pass rate, for `adaptive`."""
 
 
 class Tuning(Section):
@@ -128,6 +134,8 @@ class Grpo(Section):
     """The longest completion."""
     scale_rewards: bool = True
     """Divide advantages by the group's standard deviation, as the paper does."""
+    think_price: Annotated[float, Field(ge=0)] | None = None
+    """Turns on the routed objective. At 0.1 the model learns to think where that gains over 10 points of accuracy."""
     skip_bonus: Annotated[float, Field(ge=0)] = 0.0
     """Extra reward for a skip with a correct answer. The paper has none."""
     skip_reward: Annotated[float, Field(ge=0)] = 0.0
@@ -137,6 +145,14 @@ class Grpo(Section):
     min_format_rate: Rate = 0.1
     """GRPO refuses to start from an SFT model that is well-formed less often than this."""
     trl: GrpoTrl = GrpoTrl()
+
+    @model_validator(mode="after")
+    def _routable(self) -> Self:
+        if self.think_price is not None and (self.skip_bonus or self.skip_reward):
+            raise ValueError("`think_price` takes the place of `skip_bonus` and `skip_reward`. Keep one of them.")
+        if self.think_price is not None and (self.generations < 4 or self.generations % 2):
+            raise ValueError("`think_price` halves each group between the modes. Make `generations` even, from 4.")
+        return self
 
 
 class Scoring(Section):
@@ -159,6 +175,19 @@ class Evaluate(Section):
     """The longest completion. One that is cut off is marked `truncated`."""
     batch_size: Count = 32
     """Examples that the transformers engine decodes together."""
+    timed: Annotated[int, Field(ge=0)] = 20
+    """Examples on which the last checkpoint's latency is measured, one request at a time."""
+
+
+class Report(Section):
+    margin: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    """The loss of accuracy that you accept. Set it before you look at the test split."""
+    token_budget: Positive | None = None
+    """Mean completion tokens that the dial's threshold may spend. Without it, the threshold follows `margin`."""
+    arm: str | None = None
+    """The arm that the report judges and `ton export` takes. By default the first."""
+    baseline: str | None = None
+    """The arm that it is judged against. By default itself, forced to think."""
 
 
 class Settings(Section):

@@ -68,3 +68,8 @@ def _refuse_a_small_disk(source: ModelSource, method: str) -> None:
             f"Training needs about {needed / 1e9:.1f} GB for models and checkpoints, and the project's disk has "
             f"{free / 1e9:.1f} GB free. Free some, with `ton gc` for example, or move the project."
         )
+
+
+def answer_tokens(prompter: Prompter, examples: list[Example]) -> int:
+    """Room for a reply that is only an answer."""
+    return 8 + len(prompter.encode(max((example.answer for example in examples), key=len)))

@@ -1,6 +1,7 @@
 """Prompts and targets as token ids. It needs the model's processor, and none of its weights."""
 
 import functools
+import math
 import re
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -49,6 +50,14 @@ class Forcing:
     """A skip, up to its answer."""
     decision: slice
     """The tokens of `skip` whose joint probability is `p_skip`."""
+
+    def steer(self, mode: str) -> tuple[Ids, Ids]:
+        """The tokens that a mode forces, and those that it bans right after them."""
+        return {"think": (self.opening, self.blank), "skip": (self.skip, ())}.get(mode, ((), ()))
+
+    def p_skip(self, log_probs: tuple[float, ...]) -> float:
+        """From the log-probabilities of a forced skip's tokens."""
+        return math.exp(sum(log_probs[self.decision]))
 
 
 class Prompter:

@@ -9,7 +9,7 @@ from ton_pipeline import machine
 from ton_pipeline.dataset.reading import watched_files
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.loading import Experiment, load_experiments
-from ton_pipeline.experiment.schema import Settings
+from ton_pipeline.experiment.schema import Report, Settings
 from ton_pipeline.hashing import digest, file_digest
 from ton_pipeline.pipeline.stages import STAGES
 from ton_pipeline.plugins import is_plugin, plugin_file
@@ -43,31 +43,35 @@ class Plan:
     """For each file, its nodes with parents first."""
     broken: dict[str, str]
     """For each file that cannot be used, the reason."""
+    reports: dict[str, Report]
+    """For each experiment, how its arms are compared."""
 
     def all_nodes(self) -> list[Node]:
         return [node for nodes in self.nodes.values() for node in nodes]
 
     @property
     def version(self) -> str:
-        return digest({node.asset: [node.code_version, node.placement] for node in self.all_nodes()}, self.broken)[:12]
+        assets = {node.asset: [node.code_version, node.placement] for node in self.all_nodes()}
+        return digest(assets, self.broken, [report.model_dump() for report in self.reports.values()])[:12]
 
 
 def plan_project(project: Project) -> Plan:
     """A broken file leaves the others usable."""
-    plan = Plan(project, {}, {})
+    plan = Plan(project, {}, {}, {})
     for name, file in project.experiments().items():
         try:
-            nodes = plan_file(project, file)
+            experiments = load_experiments(project, file)
+            nodes = _nodes(project, file, experiments)
             for clash in {node.experiment for node in nodes} & {node.experiment for node in plan.all_nodes()}:
                 raise TonError(f"{file.name}: another file defines the experiment `{clash}` too. Rename one.")
             plan.nodes[name] = nodes
+            plan.reports.update((experiment.name, experiment.report) for experiment in experiments)
         except TonError as error:
             plan.broken[name] = str(error)
     return plan
 
 
-def plan_file(project: Project, file: Path) -> list[Node]:
-    experiments = load_experiments(project, file)
+def _nodes(project: Project, file: Path, experiments: list[Experiment]) -> list[Node]:
     try:
         return [node for experiment in experiments for node in _Planner(project, experiment).nodes()]
     except TonError as error:
@@ -78,6 +82,7 @@ class _Planner:
     def __init__(self, project: Project, experiment: Experiment) -> None:
         self.project, self.experiment = project, experiment
         self._nodes: dict[str, Node] = {}
+        self._kinds = [source.kind for source in experiment.dataset.sources()]
         self._weights = functools.cache(lambda folder: fingerprint(project, [folder]))
 
     def nodes(self) -> list[Node]:
@@ -97,24 +102,32 @@ class _Planner:
     def _thoughts(self, arm: str, settings: Settings, dataset: Node) -> Node:
         def params(of: Settings) -> dict[str, Any]:
             thoughts = _with_engine(of, "thoughts") | ({"engine": "server"} if of.thoughts.teacher else {})
-            return {**self._model(of), "prompt": {"coordinates": of.prompt.coordinates}, "thoughts": thoughts}
+            scoring = {"scoring": of.scoring.model_dump()} if of.thoughts.verify else {}
+            return {**self._base_model(of), "thoughts": thoughts, **scoring}
 
         owner = None if params(settings) == params(self.experiment.shared) else arm
-        code = [settings.thoughts.template]
+        code = [settings.thoughts.template, *(self._kinds if settings.thoughts.verify else [])]
         node = self._add("thoughts", params(settings), {"dataset": dataset}, code, arm=owner, settings=settings)
         if (needs := _needs(settings)) not in node.placement.setdefault("later", []):
             node.placement["later"].append(needs)
         return node
+
+    def _pass_rates(self, arm: str, settings: Settings, dataset: Node) -> Node:
+        sampling = {"engine": _with_engine(settings, "evaluate")["engine"], "samples": settings.corpus.samples}
+        params = {**self._base_model(settings), "pass_rates": sampling, "scoring": settings.scoring.model_dump()}
+        return self._add("pass_rates", params, {"dataset": dataset}, self._kinds, arm=arm, settings=settings)
 
     def _run(self, arm: str, seed: int, settings: Settings, dataset: Node, thoughts: Node | None) -> None:
         add = functools.partial(self._add, arm=arm, seed=seed, settings=settings)
         written = settings.model_dump(mode="json")
         model = {**self._model(settings), "prompt": written["prompt"]}
         training = {**model, "tuning": written["tuning"], "seed": seed}
-        prompt, kinds = [settings.prompt.template], [source.kind for source in self.experiment.dataset.sources()]
+        prompt, kinds = [settings.prompt.template], self._kinds
         trained: dict[str, Node] = {}
         if thoughts:
-            corpus = add("corpus", {"corpus": written["corpus"], "seed": seed}, {"thoughts": thoughts})
+            measured = {"pass_rates": self._pass_rates(arm, settings, dataset)} if settings.corpus.adaptive else {}
+            dropout = {"corpus": settings.corpus.model_dump(exclude={"samples"}), "seed": seed}
+            corpus = add("corpus", dropout, {"thoughts": thoughts, **measured})
             trained["sft"] = add(
                 "sft", {**training, "sft": written["sft"]}, {"dataset": dataset, "corpus": corpus}, prompt
             )
@@ -131,6 +144,9 @@ class _Planner:
         }
         predictions = add("predictions", {**model, "evaluate": evaluate}, parents, prompt)
         add("scores", {"scoring": written["scoring"]}, {"dataset": dataset, "predictions": predictions}, kinds)
+
+    def _base_model(self, settings: Settings) -> dict[str, Any]:
+        return {**self._model(settings), "prompt": {"coordinates": settings.prompt.coordinates}}
 
     def _model(self, settings: Settings) -> dict[str, Any]:
         precision = machine.best_precision() if settings.precision == "auto" else settings.precision
@@ -180,12 +196,16 @@ def _with_engine(settings: Settings, name: str) -> dict[str, Any]:
 
 def _needs(settings: Settings) -> dict[str, Any]:
     """What an arm's first stage checks on behalf of its later ones."""
-    sharded = "execution.strategy" if settings.execution.strategy == "fsdp" else None
+    fast_only = {
+        "grpo.engine": settings.grpo and settings.grpo.engine in ("vllm", "server"),
+        "grpo.think_price": settings.grpo and settings.grpo.think_price is not None,
+        "execution.strategy": settings.execution.strategy == "fsdp",
+    }
     return {
         "template": settings.prompt.template,
         "splits": settings.evaluate.splits,
         "evaluate_tokens": settings.evaluate.max_tokens,
         "grpo_tokens": settings.grpo and settings.grpo.max_tokens,
         "method": settings.tuning.method,
-        "fast_only": "grpo.engine" if settings.grpo and settings.grpo.engine in ("vllm", "server") else sharded,
+        "fast_only": next((key for key, used in fast_only.items() if used), None),
     }

@@ -30,6 +30,12 @@ STAGES = {
         True,
         "A thought for each training example. Where the source has none, the base model writes one from the answer.",
     ),
+    "pass_rates": Stage(
+        "ton_pipeline.corpus.pass_rates",
+        1,
+        True,
+        "How often the base model answers each training example correctly without a thought. It sets adaptive dropout.",
+    ),
     "corpus": Stage(
         "ton_pipeline.corpus.stage",
         1,

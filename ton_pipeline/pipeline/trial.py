@@ -72,6 +72,8 @@ def _shortened(node: Node, nodes: list[Node], examples: list[Example]) -> dict[s
         params["dataset"] |= {"limit": limits, "max_rejected": 1}
     elif node.stage == "thoughts":
         params["thoughts"]["max_rejected"] = 1
+    elif node.stage == "predictions":
+        params["evaluate"]["timed"] = 0
     elif node.stage in ("sft", "grpo"):
         params[node.stage] |= {"steps": STEPS} | ({"min_format_rate": 0} if node.stage == "grpo" else {})
     return params
@@ -82,6 +84,8 @@ def _units(node: Node, examples: list[Example]) -> float:
     training = [example for example in examples if example.split == "train"]
     if node.stage == "thoughts":
         return sum(not example.thought for example in training)
+    if node.stage == "pass_rates":
+        return len(training)
     if node.stage == "predictions":
         return len(held_out(examples, node.params["evaluate"]["splits"]))
     settings = node.params[node.stage]

@@ -16,4 +16,4 @@ grpo:
   generations: 4
   max_tokens: 48
   min_format_rate: 0
-evaluate: {max_tokens: 48}
+evaluate: {max_tokens: 48, timed: 1}

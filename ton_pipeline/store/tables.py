@@ -25,6 +25,7 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
     "origins": {"example_id": _TEXT, "source_row": _TEXT},
     "rejects": {"source_row": _TEXT, "reason": _TEXT},
     "thoughts": {"example_id": _TEXT, "thought": _TEXT, "origin": _TEXT},
+    "pass_rates": {"example_id": _TEXT, "pass_rate": _REAL},
     "corpus": {"example_id": _TEXT, "thought": _TEXT, "dropped": _FLAG},
     "steps": {
         "step": _INT,
@@ -42,6 +43,7 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
     "rollouts": {
         "step": _INT,
         "example_id": _TEXT,
+        "mode": _TEXT,
         "completion": _TEXT,
         "reward": _REAL,
         "skipped": _FLAG,
@@ -56,9 +58,11 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "truncated": _FLAG,
         "prompt_tokens": _INT,
         "completion_tokens": _INT,
+        "thought_tokens": _INT,
         "p_skip": _REAL,
         "frame": pa.list_(_REAL),
     },
+    "latencies": {**_COMPLETION_KEY, "seconds": _REAL},
     "scores": {
         **_COMPLETION_KEY,
         "completion": _TEXT,
@@ -70,10 +74,11 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "truncated": _FLAG,
         "prompt_tokens": _INT,
         "completion_tokens": _INT,
+        "thought_tokens": _INT,
         "p_skip": _REAL,
     },
 }
-INCIDENTAL = ("timings.parquet", "origins.parquet")
+INCIDENTAL = ("timings.parquet", "latencies.parquet", "origins.parquet")
 """Files that stay out of an output's content hash, because no later stage depends on them."""
 
 

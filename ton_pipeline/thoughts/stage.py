@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
+from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.dataset.examples import Example, training_examples
 from ton_pipeline.engines.interface import Engine, Request
 from ton_pipeline.engines.opening import Room, open_engine
@@ -13,15 +14,16 @@ from ton_pipeline.engines.server import TeacherEngine
 from ton_pipeline.errors import TonError
 from ton_pipeline.execution.shards import Compute, in_shards
 from ton_pipeline.experiment.placement import Server
-from ton_pipeline.experiment.schema import Thoughts
-from ton_pipeline.hashing import digest
+from ton_pipeline.experiment.schema import Scoring, Thoughts
+from ton_pipeline.hashing import digest, seed_of
 from ton_pipeline.job import Figures, Job
-from ton_pipeline.models.fit import refuse_later_failures
+from ton_pipeline.models.fit import answer_tokens, refuse_later_failures
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.models.prompter import Prompt, Prompter
 from ton_pipeline.prompts import template
 from ton_pipeline.store.tables import Record, write_table
 from ton_pipeline.thoughts.quality import fault_of
+from ton_pipeline.thoughts.verifying import leads_to_answer
 
 SHARD = {"vllm": 512, "server": 128, "transformers": 32}
 Task = tuple[Example, Prompt]
@@ -55,18 +57,24 @@ def run(job: Job) -> Figures:
     }
 
 
-def reverse_think(engine: Engine, prompter: Prompter, tasks: Sequence[Task], settings: Thoughts) -> list[Record]:
-    """A thought for each task, or the fault of its last attempt."""
+def reverse_think(
+    engine: Engine, prompter: Prompter, tasks: Sequence[Task], settings: Thoughts, scorer: Scorer | None = None
+) -> list[Record]:
+    """A thought for each task, or the fault of its last attempt. With `scorer`, each must lead to its answer."""
     results: dict[int, Record] = {}
     pending = list(range(len(tasks)))
     for attempt in range(settings.attempts if settings.temperature else 1):
-        seeds = [int(digest(settings.seed, tasks[index][0].example_id, attempt)[:7], 16) for index in pending]
+        seeds = [seed_of(settings.seed, tasks[index][0].example_id, attempt) for index in pending]
         requests = [Request(tasks[index][1], seed) for index, seed in zip(pending, seeds, strict=True)]
         generations = engine.generate(requests, settings.max_tokens, settings.temperature)
         for index, generation in zip(pending, generations, strict=True):
             thought = prompter.decode(generation.ids).strip()
             fault = fault_of(thought, tasks[index][0].answer, truncated=generation.truncated, control=prompter.control)
             results[index] = {"thought": thought, "origin": "reverse", "fault": fault}
+        if scorer and (usable := [index for index in pending if not results[index]["fault"]]):
+            pairs = [(tasks[index][0], results[index]["thought"]) for index in usable]
+            for index, leads in zip(usable, leads_to_answer(engine, prompter, scorer, pairs), strict=True):
+                results[index]["fault"] = None if leads else "does not lead to the answer"
         if not (pending := [index for index in pending if results[index]["fault"]]):
             break
     return [results[index] for index in range(len(tasks))]
@@ -81,7 +89,8 @@ def _own_thought(example: Example, prompter: Prompter) -> Record:
 def _write_missing(job: Job, source: ModelSource, examples: list[Example], results: dict[str, Record]) -> None:
     settings, prompter = job.section(Thoughts), source.prompter
     wording = template(job.project, settings.template)
-    room = prompter.context - settings.max_tokens
+    longest = settings.max_tokens + (answer_tokens(prompter, examples) if settings.verify and examples else 0)
+    room = prompter.context - longest
     tasks: dict[str, Task] = {}
     for example in sorted(examples, key=lambda example: example.images):  # questions on one image share its prefill
         prompt = prompter.prompt(example, wording)
@@ -91,8 +100,10 @@ def _write_missing(job: Job, source: ModelSource, examples: list[Example], resul
             tasks[digest(example.example_id, example.answer, prompt.text)] = (example, prompt)
     if tasks:
         sampling = settings.model_dump(exclude={"max_rejected", "template"})
+        if settings.verify:
+            sampling |= {name: job.params.get(name) for name in ("scoring", "code")}
         folder = job.project.cache / "thoughts" / digest(source.identity(), sampling, job.params["version"])
-        start = functools.partial(_thinker, room=Room.of((p for _, p in tasks.values()), settings.max_tokens))
+        start = functools.partial(_thinker, room=Room.of((p for _, p in tasks.values()), longest))
         written = in_shards(job, "thoughts", folder, tasks, start, SHARD[str(source.engine)])
         results |= {example.example_id: written[key] for key, (example, _) in tasks.items()}
 
@@ -103,5 +114,6 @@ def _thinker(job: Job, room: Room) -> Iterator[Compute]:
     opening: AbstractContextManager[Engine] = open_engine(source, "base", room)
     if settings.teacher:
         opening = nullcontext(TeacherEngine(job.placed(Server), settings.teacher, source.prompter))
+    scorer = Scorer(job.project, job.section(Scoring).tolerance) if settings.verify else None
     with opening as engine:
-        yield lambda tasks: reverse_think(engine, source.prompter, tasks, settings)
+        yield lambda tasks: reverse_think(engine, source.prompter, tasks, settings, scorer)

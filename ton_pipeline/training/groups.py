@@ -12,6 +12,7 @@ from ton_pipeline.experiment.schema import Grpo
 from ton_pipeline.models.prompter import Ids, Prompt, Prompter
 from ton_pipeline.plugins import load_plugin
 from ton_pipeline.store.tables import Record
+from ton_pipeline.training.routing import group_modes
 
 
 @dataclass(frozen=True)
@@ -27,17 +28,28 @@ class Group:
     rewards: list[float]
     sampled_log_probs: list[tuple[float, ...]]
     """As another engine than the trainer computed them. Otherwise empty."""
-
-    @property
-    def flat(self) -> bool:
-        """No reward spread, so nothing to learn from but the KL term."""
-        return min(self.rewards) == max(self.rewards)
+    forced: list[int] | None = None
+    """In a routed group, how many tokens of each completion were forced. Its thoughts come first, then its skips."""
 
     def advantages(self, *, scaled: bool) -> list[float]:
-        if self.flat:
-            return [0.0] * len(self.rewards)
-        mean, spread = fmean(self.rewards), (stdev(self.rewards) + 1e-4 if scaled else 1.0)
-        return [(reward - mean) / spread for reward in self.rewards]
+        """In a routed group a completion competes within its own mode, and the choice of mode has its own loss."""
+        if self.forced is None:
+            return _standardised(self.rewards, scaled)
+        half = len(self.rewards) // 2
+        return _standardised(self.rewards[:half], scaled) + _standardised(self.rewards[half:], scaled)
+
+    @property
+    def gain(self) -> float:
+        """What thinking earned over skipping in a routed group, after its price."""
+        half = len(self.rewards) // 2
+        return fmean(self.rewards[:half]) - fmean(self.rewards[half:])
+
+
+def _standardised(rewards: list[float], scaled: bool) -> list[float]:
+    if min(rewards) == max(rewards):
+        return [0.0] * len(rewards)
+    mean, spread = fmean(rewards), (stdev(rewards) + 1e-4 if scaled else 1.0)
+    return [(reward - mean) / spread for reward in rewards]
 
 
 class Judge:
@@ -49,10 +61,23 @@ class Judge:
         self._groups: list[list[Record]] = []
 
     def __call__(self, step: int, task: Task, generations: Sequence[Generation]) -> Group:
-        records = [{"step": step, **self._rollout(task, generation)} for generation in generations]
+        price, size = self.settings.think_price, len(generations)
+        modes = group_modes(size, routed=price is not None)
+        records = [{"step": step, "mode": m, **self._rollout(task, g)} for m, g in zip(modes, generations, strict=True)]
+        forced = None
+        if price is not None:
+            forcing = self.prompter.forcing
+            forced, p_skip = (
+                [len(forcing.steer(mode)[0]) for mode in modes],
+                forcing.p_skip(generations[-1].forced_log_probs),
+            )
+            for record in records:
+                thinks = record["mode"] == "think"
+                record["reward"] -= price * thinks
+                record["weight"] = 2 * (1 - p_skip if thinks else p_skip)
         self._groups.append(records)
         rewards = [record["reward"] for record in records]
-        return Group(task.prompt, [g.ids for g in generations], rewards, [g.log_probs for g in generations])
+        return Group(task.prompt, [g.ids for g in generations], rewards, [g.log_probs for g in generations], forced)
 
     def _rollout(self, task: Task, generation: Generation) -> Record:
         example, text = task.example, self.prompter.decode(generation.ids)
@@ -72,7 +97,10 @@ class Judge:
         }
 
     def end_step(self, step: int) -> Record:
-        """Adds every rank's groups to `rollouts`, and returns the step's figures."""
+        """Adds every rank's groups to `rollouts`, and returns the step's figures.
+
+        Forced rollouts are weighted by the model's own chance of their mode, so the figures are those of its choices.
+        """
         groups, self._groups = [group for own in ranks.gather(self._groups) for group in own], []
         self.rollouts += (record for group in groups for record in group)
         means = {
@@ -83,7 +111,7 @@ class Judge:
             "truncated_rate": "truncated",
             "mean_tokens": "completion_tokens",
         }
-        figures = {
-            name: fmean(record[column] for group in groups for record in group) for name, column in means.items()
-        }
+        records = [record for group in groups for record in group]
+        weights = [record.get("weight", 1) for record in records]
+        figures = {name: fmean([record[column] for record in records], weights) for name, column in means.items()}
         return {**figures, "flat_group_rate": fmean(len({r["reward"] for r in group}) == 1 for group in groups)}

@@ -32,6 +32,8 @@ def run(job: Job) -> Figures:
     fit.refuse_later_failures(source)
     tasks, rejects = _tasks(source, settings)
     _refuse_hopeless(job, settings, len(tasks))
+    if settings.think_price is not None and settings.max_tokens <= len(source.prompter.forcing.skip):
+        raise TonError("grpo.max_tokens leaves no room for an answer after a skip. Raise it.")
     checkpoints, size = Checkpoints(job), settings.prompts_per_step
     order = setup.schedule(len(tasks), settings.steps, size, args.seed)[checkpoints.step * size :]
     scorer = Scorer(job.project, job.section(Scoring).tolerance)
@@ -43,7 +45,8 @@ def run(job: Job) -> Figures:
             packed = source.packed(model, start, train_vision=tuning.vision)
             room = Room.of((task.prompt for task in tasks), settings.max_tokens)
             engine = stack.enter_context(sampler(source, start, model, packed, room))
-            trainer = PackedGrpoTrainer(model, packed, engine, tasks, order, args, judge, sharded=setup.shards(job))
+            options = {"sharded": setup.shards(job), "routed": settings.think_price is not None}
+            trainer = PackedGrpoTrainer(model, packed, engine, tasks, order, args, judge, **options)
         else:
             trainer = stock_grpo_trainer(model, source.prompter, tasks, order, args, judge)
         setup.train_and_save(trainer, source, checkpoints, "grpo", judge.end_step)

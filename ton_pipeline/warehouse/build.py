@@ -1,6 +1,8 @@
 """Builds the warehouse beside the old one and renames it in, so that readers and runs never wait for each other."""
 
 import json
+from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +26,8 @@ TABLES = {
     "steps": "training_steps",
     "rollouts": "rollouts",
     "scores": "predictions",
+    "latencies": "latencies",
+    "pass_rates": "pass_rates",
 }
 """The table that each stage file goes to."""
 
@@ -31,7 +35,7 @@ Found = list[tuple[Node, Artifact]]
 
 
 def is_current(plan: Plan) -> bool:
-    return bool(read_json(_stamp_file(plan.project)) == _stamp(plan.project, _found(plan)))
+    return bool(read_json(_stamp_file(plan.project)) == _stamp(plan, _found(plan)))
 
 
 def publish(plan: Plan) -> str:
@@ -40,13 +44,13 @@ def publish(plan: Plan) -> str:
     project.state.mkdir(parents=True, exist_ok=True)
     with FileLock(project.state / "warehouse.lock"):
         found = _found(plan)
-        if read_json(_stamp_file(project)) != _stamp(project, found):
+        if read_json(_stamp_file(project)) != _stamp(plan, found):
             with replacing(project.warehouse) as draft:
-                _write(draft, project, found)
+                _write(draft, plan, found)
                 # A writer's log belongs to the old file, and would be replayed into the new one.
                 if (log := project.warehouse.with_suffix(".duckdb.wal")).exists():
                     log.replace(project.state / "replaced-warehouse.wal")
-            write_json(_stamp_file(project), _stamp(project, found))
+            write_json(_stamp_file(project), _stamp(plan, found))
     return digest([artifact.content for _, artifact in found])
 
 
@@ -59,13 +63,14 @@ def _stamp_file(project: Project) -> Path:
     return project.state / "warehouse.json"
 
 
-def _stamp(project: Project, found: Found) -> str:
+def _stamp(plan: Plan, found: Found) -> str:
+    project, reports = plan.project, {name: report.model_dump() for name, report in plan.reports.items()}
     written = project.warehouse.stat().st_mtime_ns if project.warehouse.exists() else None
     layout = [file_digest(file) for file in sorted([*HERE.glob("*.sql"), HERE / "comments.yaml"])]
-    return digest([(node.asset, a.key, a.manifest["created"]) for node, a in found], layout, written)
+    return digest([(node.asset, a.key, a.manifest["created"]) for node, a in found], layout, reports, written)
 
 
-def _write(file: Path, project: Project, found: Found) -> None:
+def _write(file: Path, plan: Plan, found: Found) -> None:
     import duckdb
 
     with duckdb.connect(config={"autoinstall_known_extensions": False}) as db:
@@ -74,9 +79,11 @@ def _write(file: Path, project: Project, found: Found) -> None:
         db.execute((HERE / "tables.sql").read_text())
         _load_examples(db, [(node, artifact) for node, artifact in found if node.stage == "dataset"])
         for node, artifact in found:
-            _load(db, project, node, artifact)
-        for script in ("views.sql", "navigation.sql", "paper.sql"):
-            db.execute((HERE / script).read_text())
+            _load(db, plan.project, node, artifact)
+        _insert(db, "experiments", [{"experiment": name, **r.model_dump()} for name, r in plan.reports.items()])
+        for script in ("views", "costs", "routing", "dial", "navigation", "paper"):
+            db.execute((HERE / f"{script}.sql").read_text())
+        _insert(db, "verdicts", list(_verdicts(db, plan)))
         _comment(db)
         db.execute("COMMIT; CHECKPOINT warehouse")
 
@@ -120,7 +127,31 @@ def _load(db: "DuckDBPyConnection", project: Project, node: Node, artifact: Arti
         **{name: json.dumps(manifest[name]) for name in ("parameters", "parents", "libraries")},
         **{name: manifest[name] for name in ("seconds", "created")},
     }
-    db.execute(f"INSERT INTO artifacts ({', '.join(lineage)}) VALUES ({', '.join(map(_literal, lineage.values()))})")
+    _insert(db, "artifacts", [lineage])
+
+
+def _insert(db: "DuckDBPyConnection", table: str, records: list[dict[str, Any]]) -> None:
+    if records:
+        rows = ", ".join(f"({', '.join(map(_literal, record.values()))})" for record in records)
+        db.execute(f"INSERT INTO {table} ({', '.join(records[0])}) VALUES {rows}")
+
+
+def _verdicts(db: "DuckDBPyConnection", plan: Plan) -> Iterator[dict[str, Any]]:
+    import numpy as np
+
+    from ton_pipeline.warehouse.verdicts import verdicts
+
+    rows = db.execute((HERE / "by_image.sql").read_text()).fetchall()
+    for (experiment, split), ways in groupby(rows, lambda row: row[:2]):
+        _, _, arms, modes, hits, asked = zip(*ways, strict=True)
+        for way, baseline, figures in verdicts(np.array(hits), np.array(asked[0]), plan.reports[experiment].margin):
+            names = {
+                "arm": arms[way],
+                "mode": modes[way],
+                "baseline_arm": arms[baseline],
+                "baseline_mode": modes[baseline],
+            }
+            yield {"experiment": experiment, "split": split, **names, **figures}
 
 
 def _comment(db: "DuckDBPyConnection") -> None:

@@ -8,6 +8,18 @@ tables:
   predictions: Each checkpoint's greedy completion for each held-out example and mode, scored.
   artifacts: The lineage of every output that the other tables were built from.
   skip_stats: Accuracy, skip rate and tokens of each checkpoint, split and mode.
+  latencies: The time of single requests to each arm's last checkpoint.
+  pass_rates: How often the base model answers a training example correctly without a thought, for adaptive dropout.
+  experiments: Each experiment's report settings.
+  verdicts: Whether an arm and mode is as accurate as another within the margin, at their last checkpoints.
+  final_predictions: The predictions of each arm's last checkpoint.
+  arm_stats: Accuracy and cost of each arm's last checkpoint, averaged over seeds.
+  mode_outcomes: Each example's own choice beside its forced thought and its forced skip.
+  routing_stats: Whether a checkpoint skips the right examples, averaged over seeds.
+  leaks: Completions that reason after a blank think block.
+  slice_stats: Skip rate and accuracy by each of the source's own columns, averaged over seeds.
+  dial: Accuracy against tokens, for every threshold on p_skip.
+  thresholds: The threshold chosen on validation, and what it gives on each split.
   split_overlap: Images of a held-out split that are also in train.
   navigation_steps: The predictions on AITZ, with each step's place in its episode.
   navigation_stats: The AITZ metrics of each checkpoint, split, mode and domain.
@@ -33,7 +45,7 @@ columns:
   origin: source, or reverse for one that the base model wrote.
   step: The optimizer step, from 1.
   loss: The training loss.
-  reward: Format plus outcome, plus any bonus.
+  reward: Format plus outcome, plus any bonus, less the price of a thought.
   kl: The KL estimate against the model that GRPO started from. NULL where beta is 0.
   skip_rate: The share of skips, from 0 to 1.
   mean_tokens: The mean of completion tokens, the end token included.
@@ -86,3 +98,44 @@ columns:
   grpo_minutes: Our GRPO time, on whatever ran it.
   published_length: The paper's length. Its unit is not stated, and some values are probably characters.
   final_tokens: Mean completion tokens over the last tenth of GRPO. For the baseline, on the test split.
+  rollouts.mode: auto, or under the routed objective think or skip (forced).
+  training_steps.skip_rate: The share of skips. Under the routed objective, the mean p_skip.
+  pass_rate: The share of sampled direct answers that are correct.
+  thought_tokens: The tokens of the thought's text, without its tags.
+  mean_thought_tokens: The mean of thought tokens.
+  mean_total_tokens: The mean of prompt and completion tokens together.
+  latency_p50: The median seconds of a request made alone.
+  latency_p95: Their 95th percentile.
+  seeds: The number of training seeds that the row averages.
+  margin: The loss of accuracy that the experiment accepts.
+  token_budget: The mean completion tokens that the threshold may spend. NULL where it follows the margin.
+  experiments.arm: The arm that the report judges.
+  baseline: The arm that it is judged against. NULL for itself, forced to think.
+  baseline_arm: The arm compared with.
+  baseline_mode: Its mode.
+  baseline_accuracy: Its accuracy.
+  difference: Accuracy less the baseline's.
+  difference_low: The lower end of the difference's 95% interval, resampled by image. It does not cover other seeds.
+  difference_high: The upper end of that interval.
+  verdict: pass where the whole interval is within the margin or better, fail where it is all beyond, else inconclusive.
+  n_needed: Examples that would settle an inconclusive verdict four times in five, if the difference holds.
+  think_correct: Correct when forced to think.
+  skip_correct: Correct when forced to skip.
+  think_tokens: Completion tokens when forced to think.
+  skip_tokens: Completion tokens when forced to skip.
+  both_right: The share that is right in both forced modes.
+  only_think: The share that is right only with a thought.
+  only_skip: The share that is right only without one.
+  neither: The share that is wrong in both.
+  think_accuracy: Accuracy when forced to think.
+  skip_accuracy: Accuracy when forced to skip.
+  random_accuracy: The expected accuracy of skipping at random, at the same rate.
+  lift: Accuracy less random_accuracy.
+  lift_low: The lower end of the lift's 95% interval, allowing for questions that share an image.
+  lift_high: The upper end of that interval.
+  oracle_gap: What choosing the better mode for each example, with hindsight, would add to accuracy.
+  leak_rate: The share of blank think blocks that are followed by reasoning.
+  column_name: One of the source's own columns, or kind.
+  value: Its value, as text.
+  threshold: Skip where p_skip is above this. 0 always skips, and 1 always thinks.
+  met: The threshold met its budget or margin on validation.

@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ class Result:
         return [dict(zip(names, row, strict=True)) for row in self.rows]
 
 
-def query(project: Project, sql: str, parameters: Sequence[Any] = ()) -> Result:
+def query(project: Project, sql: str, parameters: dict[str, Any] | None = None) -> Result:
     if not project.warehouse.exists():
         raise TonError(f"There is no {project.warehouse} yet. `ton run EXPERIMENT` builds it.")
     with tempfile.TemporaryDirectory() as scratch:
@@ -40,6 +39,12 @@ def query(project: Project, sql: str, parameters: Sequence[Any] = ()) -> Result:
                 return Result([column[0] for column in cursor.description], cursor.fetchall())
             except duckdb.Error as error:
                 raise TonError(str(error)) from error
+
+
+def rows_of(project: Project, table: str, values: dict[str, Any]) -> list[dict[str, Any]]:
+    """The rows that have these values in these columns."""
+    conditions = " AND ".join(f'"{column}" = ${column}' for column in values)
+    return query(project, f"FROM {table} WHERE {conditions} ORDER BY ALL", values).records()
 
 
 def _connect(file: Path) -> duckdb.DuckDBPyConnection:

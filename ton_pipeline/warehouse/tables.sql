@@ -10,13 +10,24 @@ CREATE TABLE training_steps (
     flat_group_rate DOUBLE, seconds DOUBLE
 );
 CREATE TABLE rollouts (
-    experiment TEXT, arm TEXT, seed INTEGER, step INTEGER, example_id TEXT, completion TEXT, reward DOUBLE,
-    skipped BOOLEAN, correct BOOLEAN, format_ok BOOLEAN, truncated BOOLEAN, completion_tokens INTEGER
+    experiment TEXT, arm TEXT, seed INTEGER, step INTEGER, example_id TEXT, mode TEXT, completion TEXT,
+    reward DOUBLE, skipped BOOLEAN, correct BOOLEAN, format_ok BOOLEAN, truncated BOOLEAN, completion_tokens INTEGER
 );
 CREATE TABLE predictions (
     experiment TEXT, arm TEXT, seed INTEGER, "checkpoint" TEXT, split TEXT, mode TEXT, example_id TEXT,
     completion TEXT, format_ok BOOLEAN, correct BOOLEAN, correct_paper BOOLEAN, correct_type BOOLEAN,
-    skipped BOOLEAN, truncated BOOLEAN, prompt_tokens INTEGER, completion_tokens INTEGER, p_skip DOUBLE
+    skipped BOOLEAN, truncated BOOLEAN, prompt_tokens INTEGER, completion_tokens INTEGER, thought_tokens INTEGER,
+    p_skip DOUBLE
+);
+CREATE TABLE latencies (
+    experiment TEXT, arm TEXT, seed INTEGER, "checkpoint" TEXT, split TEXT, mode TEXT, example_id TEXT, seconds DOUBLE
+);
+CREATE TABLE pass_rates (experiment TEXT, arm TEXT, example_id TEXT, pass_rate DOUBLE);
+CREATE TABLE experiments (experiment TEXT, margin DOUBLE, token_budget DOUBLE, arm TEXT, baseline TEXT);
+CREATE TABLE verdicts (
+    experiment TEXT, split TEXT, arm TEXT, mode TEXT, baseline_arm TEXT, baseline_mode TEXT, n INTEGER,
+    accuracy DOUBLE, baseline_accuracy DOUBLE, difference DOUBLE, difference_low DOUBLE, difference_high DOUBLE,
+    margin DOUBLE, verdict TEXT, n_needed BIGINT
 );
 CREATE TABLE artifacts (
     experiment TEXT, arm TEXT, seed INTEGER, stage TEXT, asset TEXT, key TEXT, folder TEXT, parameters JSON,

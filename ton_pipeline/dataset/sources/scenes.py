@@ -1,10 +1,11 @@
-"""Drawn scenes with an easy and a hard question each: a task on which thinking helps only sometimes."""
+"""Drawn scenes: tasks on which thinking helps only sometimes."""
 
 import io
 import random
 from collections.abc import Iterator
+from itertools import accumulate
 
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from ton_pipeline.dataset.options import Scenes
 from ton_pipeline.dataset.rows import Context, Row
@@ -16,25 +17,45 @@ SHAPES = ("circle", "square", "triangle")
 
 
 def read(options: Scenes, context: Context) -> Iterator[Row]:
+    rows = {"shapes": _shapes, "sums": _sums}[options.task]
     for index in range(options.scenes):
-        rng = random.Random(f"{context.seed}/{index}")
-        count, factor, addend = rng.randint(1, 4), rng.randint(2, 9), rng.randint(1, 9)
-        images, where, product = [draw_scene(rng, count)], f"scene {index}", count * factor
-        yield Row(
-            images,
-            "How many shapes are there?",
-            str(count),
-            columns={"difficulty": "easy", "objects": count},
-            where=where,
-        )
-        yield Row(
-            images,
-            f"Count the shapes, multiply by {factor}, then add {addend}. What is the result?",
-            str(product + addend),
-            thought=f"I count {count}. {count} * {factor} = {product}. {product} + {addend} = {product + addend}.",
-            columns={"difficulty": "hard", "objects": count},
-            where=where,
-        )
+        yield from rows(random.Random(f"{context.seed}/{index}"), f"scene {index}")
+
+
+def _shapes(rng: random.Random, where: str) -> Iterator[Row]:
+    """The question shows the difficulty."""
+    count, factor, addend = rng.randint(1, 4), rng.randint(2, 9), rng.randint(1, 9)
+    images, product = [draw_scene(rng, count)], count * factor
+    easy = {"difficulty": "easy", "objects": count}
+    yield Row(images, "How many shapes are there?", str(count), columns=easy, where=where)
+    yield Row(
+        images,
+        f"Count the shapes, multiply by {factor}, then add {addend}. What is the result?",
+        str(product + addend),
+        thought=f"I count {count}. {count} * {factor} = {product}. {product} + {addend} = {product + addend}.",
+        columns={"difficulty": "hard", "objects": count},
+        where=where,
+    )
+
+
+def _sums(rng: random.Random, where: str) -> Iterator[Row]:
+    """Only the image shows the difficulty."""
+    digits = [rng.randint(1, 9) for _ in range(rng.randint(1, 4))]
+    totals = list(accumulate(digits))
+    steps = [f" {a} + {b} = {total}." for a, b, total in zip(totals, digits[1:], totals[1:], strict=False)]
+    image, cell = Image.new("RGB", (SIDE, SIDE), "white"), SIDE // 4
+    pen, top = ImageDraw.Draw(image), rng.randint(cell, SIDE - cell)
+    for place, digit in zip(sorted(rng.sample(range(4), len(digits))), digits, strict=True):
+        middle, font = (cell * place + cell // 2, top), ImageFont.load_default(rng.randint(48, 64))
+        pen.text(middle, str(digit), rng.choice(COLORS), font, anchor="mm")
+    yield Row(
+        [_png(image)],
+        "What is the sum of the digits?",
+        str(totals[-1]),
+        thought=f"I see {', '.join(map(str, digits))}.{''.join(steps)}",
+        columns={"difficulty": "easy" if len(digits) < 3 else "hard", "objects": len(digits)},
+        where=where,
+    )
 
 
 def draw_scene(rng: random.Random, count: int) -> bytes:
@@ -49,6 +70,10 @@ def draw_scene(rng: random.Random, count: int) -> bytes:
             pen.polygon([(left, bottom), (right, bottom), (left + size // 2, top)], color)
         else:
             (pen.ellipse if shape == "circle" else pen.rectangle)((left, top, right, bottom), color)
+    return _png(image)
+
+
+def _png(image: Image.Image) -> bytes:
     png = io.BytesIO()
     image.save(png, "PNG", compress_level=1)
     return png.getvalue()

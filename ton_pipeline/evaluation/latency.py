@@ -1,0 +1,57 @@
+"""How long the last checkpoint takes over one request, in each mode."""
+
+import functools
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ton_pipeline.dataset.examples import Example
+from ton_pipeline.engines.embedded import EmbeddedEngine
+from ton_pipeline.engines.interface import Request
+from ton_pipeline.engines.opening import Room, open_engine
+from ton_pipeline.execution.shards import Compute, in_shards
+from ton_pipeline.experiment.schema import Evaluate
+from ton_pipeline.job import Job
+from ton_pipeline.models.loading import ModelSource
+from ton_pipeline.models.prompter import Prompt
+from ton_pipeline.prompts import template
+from ton_pipeline.store.tables import Record
+
+
+def measure_latency(job: Job, source: ModelSource, examples: list[Example]) -> list[Record]:
+    """On a sample of the test split, or without one of all that are held out."""
+    settings, wording = job.section(Evaluate), template(job.project, job.params["prompt"]["template"])
+    pool = [example for example in examples if example.split == "test"] or examples
+    if not (chosen := sorted(pool, key=lambda example: example.example_id)[: settings.timed]):
+        return []
+    prompts = {example.example_id: source.prompter.prompt(example, wording) for example in chosen}
+    start = functools.partial(_timer, room=Room.of(prompts.values(), settings.max_tokens))
+    seconds = in_shards(job, "latency", job.project.cache / "latencies" / job.key, prompts, start, len(prompts))
+    last = settings.checkpoints[-1]
+    return [
+        {"checkpoint": last, "split": example.split, "mode": mode, "example_id": example.example_id, "seconds": taken}
+        for example in chosen
+        for mode, taken in seconds[example.example_id].items()
+    ]
+
+
+@contextmanager
+def _timer(job: Job, room: Room) -> Iterator[Compute]:
+    source, settings = ModelSource(replace(job, report=lambda event: None)), job.section(Evaluate)
+    with open_engine(source, settings.checkpoints[-1], room) as engine:
+        if isinstance(engine, EmbeddedEngine):
+            engine.model.cache = None  # a served request pays for its image
+
+        def seconds(prompt: Prompt, mode: str) -> float:
+            start = time.perf_counter()
+            engine.generate([Request(prompt, 0, *source.prompter.forcing.steer(mode))], settings.max_tokens, 0)
+            return time.perf_counter() - start
+
+        def measure(prompts: list[Prompt]) -> list[dict[str, float]]:
+            """The modes take turns to go first, because an engine may cache an example's prompt for the others."""
+            seconds(prompts[-1], "skip")  # warms the engine up
+            modes, count = settings.modes * 2, len(settings.modes)
+            return [{m: seconds(p, m) for m in modes[i % count :][:count]} for i, p in enumerate(prompts)]
+
+        yield measure

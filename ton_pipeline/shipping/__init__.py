@@ -1,0 +1,1 @@
+"""Exporting a trained model, and asking an exported one."""
