@@ -63,7 +63,11 @@ class Job:
     def from_json(cls, fields: dict[str, Any], report: Callable[[Event], None]) -> Self:
         root, state_name = fields["project"]
         inputs = {name: Path(folder) for name, folder in fields["inputs"].items()}
-        paths = {"project": Project(Path(root), state_name), "inputs": inputs, "out": Path(fields["out"])}
+        paths: dict[str, Any] = {
+            "project": Project(Path(root), state_name),
+            "inputs": inputs,
+            "out": Path(fields["out"]),
+        }
         return cls(**fields | paths, report=report)
 
     def progress(self, text: str, done: int, total: int, detail: str = "") -> None:

@@ -96,9 +96,9 @@ def asked(project, tiny, monkeypatch):
     write_experiment(project, tiny_experiment(project, tiny("talking"), thoughts={"temperature": 0, "max_tokens": 30}))
     questions, real = [], stage.reverse_think
 
-    def spy(engine, prompter, tasks, settings):
+    def spy(engine, prompter, tasks, *rest):
         questions.extend(each.question for each, _ in tasks)
-        return real(engine, prompter, tasks, settings)
+        return real(engine, prompter, tasks, *rest)
 
     monkeypatch.setattr(stage, "reverse_think", spy)
     return questions

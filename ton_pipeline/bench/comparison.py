@@ -27,7 +27,8 @@ def measure(
     """Each side's rounds. Beside stock TRL, ours runs one more, in which its operations are `counted`."""
     context, results = multiprocessing.get_context("spawn"), {side: list[dict[str, Any]]() for side in sides}
     with tempfile.TemporaryDirectory() as scratch:
-        pipes, processes = {}, []
+        pipes: dict[str, Any] = {}
+        processes = []
 
         def receive(side: str) -> Any:
             try:

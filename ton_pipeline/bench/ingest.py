@@ -18,7 +18,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             _write_project(Path(scratch), rows)
             start = time.monotonic()
-            command = [Path(sys.executable).with_name("ton"), "run", "table", "--until", "dataset"]
+            command = [str(Path(sys.executable).with_name("ton")), "run", "table", "--until", "dataset"]
             subprocess.run(command, cwd=scratch, capture_output=True, check=True)
             seconds, kilobytes = time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
             print(f"{rows:7,} rows: {seconds:5.1f} s, {kilobytes / 1e6:.2f} GB", flush=True)

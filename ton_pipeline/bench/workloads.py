@@ -152,7 +152,7 @@ class Side:
         # The commonest of SmolVLM's tokens keep completions near their real length, and the head near its real share.
         bpe = json.loads(smol.prompter.tokenizer.backend_tokenizer.to_str())["model"]
         merges = [tuple(pair) for pair in bpe["merges"][:QWEN_MERGES]]
-        shape = {"width": 384, "layers": 8, "vision_width": 256, "vision_layers": 6, "head": 64}
+        shape: dict[str, Any] = {"width": 384, "layers": 8, "vision_width": 256, "vision_layers": 6, "head": 64}
         save_random_qwen(self.project.root / "qwen", bpe=(byte_vocabulary(merges), merges), **shape)
         return ModelSource(replace(job, params=params | {"model": "qwen", "image": {"max_pixels": 600 * 28**2}}))
 

@@ -18,7 +18,7 @@ from ton_pipeline.models.fit import answer_tokens
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.models.prompter import Prompt
 from ton_pipeline.prompts import direct_prompt
-from ton_pipeline.store.tables import write_table
+from ton_pipeline.store.tables import Record, write_table
 
 SHARD = {"vllm": 512, "server": 128, "transformers": 8}
 
@@ -32,7 +32,7 @@ def run(job: Job) -> Figures:
     folder = job.project.cache / "pass_rates" / digest(source.identity(), job.params, length)
     start = functools.partial(_sampler, room=Room.of(prompts.values(), length), length=length)
     replies = in_shards(job, "examples", folder, tasks, start, SHARD[str(source.engine)])
-    records = []
+    records: list[Record] = []
     for example in examples:
         frame, texts = prompts[example.example_id].frame, replies.get(example.example_id, [""])
         rate = fmean(scorer.score(example.kind, text, example.answer, frame)[1].correct for text in texts)

@@ -60,13 +60,8 @@ def _turn(job: Job, trains: bool, stop: threading.Event) -> Iterator[dict[str, s
         _end_if(stop)
         warn()
 
-    execution, environment = (
-        job.placed(Execution),
-        os.environ
-        | machine.NO_TELEMETRY
-        | machine.worker_environment()
-        | ray_cluster.environment(job.placed(Execution)),
-    )
+    execution = job.placed(Execution)
+    environment = os.environ | machine.NO_TELEMETRY | machine.worker_environment() | ray_cluster.environment(execution)
     with contextlib.ExitStack() as stack:
         if job.engine == "server":  # a stage may load its own weights into the server
             lock = job.project.state / f"server-{digest(job.placed(Server).url)}.lock"

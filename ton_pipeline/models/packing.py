@@ -40,7 +40,8 @@ def pack_rows(rows: Sequence[Row], positions: Callable[[Prompt], Tensor], image_
     spelled = [prompts[prompt][0] + completion for prompt, completion in rows]
 
     ids: list[int] = []
-    places, images, branches = [], [], []
+    images: list[Path] = []
+    places, branches = [], []
     paths = [torch.empty(0, dtype=torch.long)] * len(rows)
     previous: Ids = ()
     path = paths[0]

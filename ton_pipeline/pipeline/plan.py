@@ -138,9 +138,9 @@ class _Planner:
             )
             trained["grpo"].placement["later"] = [] if thoughts else [_needs(settings)]
         evaluate = _with_engine(settings, "evaluate") | {"checkpoints": settings.checkpoints()}
-        parents = {
+        parents: dict[str, Node] = {
             "dataset": dataset,
-            **{name: node for name, node in trained.items() if name in settings.checkpoints()},
+            **{name: node for name, node in trained.items() if name in evaluate["checkpoints"]},
         }
         predictions = add("predictions", {**model, "evaluate": evaluate}, parents, prompt)
         add("scores", {"scoring": written["scoring"]}, {"dataset": dataset, "predictions": predictions}, kinds)

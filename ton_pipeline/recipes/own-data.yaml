@@ -23,8 +23,9 @@ corpus:
 sft: {epochs: 2, batch_size: 16, examples_per_pass: 4}
 grpo: {steps: 100, prompts_per_step: 8, generations: 8, max_tokens: 384}
 evaluate: {max_tokens: 384}
+report: {baseline: always-think, margin: 0.05}  # the loss of accuracy that you accept
 
 arms:
-  routed: {grpo: {skip_bonus: 0.2}}  # a correct skip earns a little more than a correct thought
+  routed: {grpo: {think_price: 0.1}}  # it learns to think where that gains over 10 points of accuracy
   always-think: {corpus: {dropout: 0}}
   never-think: {corpus: {dropout: 1}}

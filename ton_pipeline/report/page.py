@@ -25,7 +25,8 @@ TEMPLATES = jinja2.Environment(
 TEMPLATES.filters |= {
     "share": lambda value: "" if value is None else f"{value:.1%}",
     "points": lambda value: f"{100 * value:+.1f}",
-    "decimal": lambda value, places=1: "" if value is None else f"{value:.{places}f}",
+    "decimal": lambda value: "" if value is None else f"{value:.1f}",
+    "precise": lambda value: "" if value is None else f"{value:.3f}",
 }
 
 
