@@ -1,3 +1,5 @@
+nux:  # the sign-up dialog
+  enabled: false
 telemetry:
   enabled: false
 

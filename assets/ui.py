@@ -31,7 +31,9 @@ def serve(project: Project, port: int) -> None:
     location = {"module_name": "ton_assets.definitions", "location_name": "ton", "working_directory": str(home)}
     workspace.write_text(json.dumps({"load_from": [{"python_module": location}]}))
     log.parent.mkdir(exist_ok=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A shell starts a background job with SIGINT ignored. Dagster would inherit that, and ignore SIGTERM with it.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
     with log.open("wb") as output:
         server = subprocess.Popen(
             [sys.executable, "-P", "-m", "dagster", "dev", "-w", str(workspace), "-h", HOST, "-p", str(port)],

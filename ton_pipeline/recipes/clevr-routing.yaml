@@ -1,0 +1,10 @@
+# The routed objective against the all-thoughts control, on clevr-cpu's settings with a larger test split.
+parts:
+  cpu:
+    extends: clevr-cpu
+    dataset: {fractions: {validation: 0.1, test: 0.4}, limit: {test: 500}}
+    evaluate: {checkpoints: [grpo]}
+    report: {baseline: all-thoughts}
+    arms:
+      routed: {grpo: {think_price: 0.1}}
+      all-thoughts: {corpus: {dropout: 0}, evaluate: {modes: [auto]}}
