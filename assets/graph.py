@@ -128,11 +128,8 @@ def _report_asset(plan: Plan, experiment: str) -> dg.AssetsDefinition:
         ],
     )
     def report() -> dg.MaterializeResult[Any]:
-        publish(plan)
         try:
-            return dg.MaterializeResult(
-                metadata={"file": dg.MetadataValue.path(write_report(plan.project, experiment))}
-            )
+            return dg.MaterializeResult(metadata={"file": dg.MetadataValue.path(write_report(plan, experiment))})
         except TonError as error:
             raise dg.Failure(str(error), allow_retries=False) from None
 

@@ -11,10 +11,12 @@ import pytest
 from PIL import Image
 
 import ton_pipeline
-from tests.helpers import run, sql, tiny_experiment, ton, write_csv, write_experiment
+from tests.helpers import not_fresh, run, sql, tiny_experiment, ton, write_csv, write_experiment
 from ton_pipeline.cli.shipping import export_arm, show_report
 from ton_pipeline.dataset.examples import image_path
+from ton_pipeline.pipeline.plan import plan_project
 from ton_pipeline.project import Project
+from ton_pipeline.report.freshness import report_status
 
 SCRIPT = "<script>alert(1)</script>"
 WITH_THE_CARD = """
@@ -93,6 +95,19 @@ def test_the_report_shows_text_as_text_and_needs_no_other_file(trained):
     assert "<script" not in page and "<b>" not in page
     assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
     assert sql(project, "select count(*), min(seconds) > 0 from latencies") == [(9, True)]
+
+
+@pytest.mark.parametrize("trained", ["smolvlm"], indirect=True)
+def test_a_new_margin_makes_only_the_report_stale(trained, tmp_path):
+    project = Project(shutil.copytree(trained[0].root, tmp_path / "copy"))
+    show_report(project, "exp")
+    assert report_status(plan_project(project), "exp").state == "fresh"
+    with project.experiments()["exp"].open("a") as file:
+        file.write("report: {margin: 0.9}\n")
+    assert (report_status(plan_project(project), "exp").state, not_fresh(project)) == ("stale", set())
+    show_report(project, "exp")
+    assert "exp: pass" in project.report("exp").read_text()
+    assert "Never thinking is enough" in project.report("exp").read_text()
 
 
 @pytest.mark.parametrize("trained", ["smolvlm"], indirect=True)

@@ -10,6 +10,7 @@ from ton_pipeline.pipeline.outputs import Outputs
 from ton_pipeline.pipeline.plan import Node, plan_project
 from ton_pipeline.pipeline.preflight import preflight
 from ton_pipeline.project import Project, recipes
+from ton_pipeline.report.freshness import report_status
 from ton_pipeline.warehouse.build import publish
 from ton_pipeline.warehouse.query import Result, query
 
@@ -41,12 +42,11 @@ def run_experiment(project: Project, experiment: str, until: str | None, arms: l
         publish(plan)
     print_table(_results(project, nodes))
     for scored in dict.fromkeys(node.experiment for node in nodes if node.stage == "scores"):
-        file = project.report(scored)
-        if not file.exists() or file.stat().st_mtime_ns < project.warehouse.stat().st_mtime_ns:
+        if report_status(plan, scored).state != "fresh":
             from ton_pipeline.report.page import write_report
 
-            write_report(project, scored)
-        display.console.print(f"Report: {file}", markup=False, highlight=False, soft_wrap=True)
+            write_report(plan, scored)
+        display.console.print(f"Report: {project.report(scored)}", markup=False, highlight=False, soft_wrap=True)
 
 
 def _in_step(node: Node, outputs: Outputs) -> bool:

@@ -21,9 +21,8 @@ def show_report(project: Project, experiment: str) -> None:
 
     plan = plan_project(project)
     names = dict.fromkeys(node.experiment for node in _nodes(plan, experiment))
-    publish(plan)
     for name in names:
-        print(f"Wrote {write_report(project, name)}")
+        print(f"Wrote {write_report(plan, name)}")
 
 
 def export_arm(project: Project, experiment: str, folder: Path, arm: str | None, seed: int | None) -> None:

@@ -12,6 +12,7 @@ from ton_pipeline.pipeline.outputs import Outputs
 from ton_pipeline.pipeline.plan import plan_project
 from ton_pipeline.pipeline.status import Status, status_of
 from ton_pipeline.project import Project
+from ton_pipeline.report.freshness import report_status
 from ton_pipeline.warehouse.build import is_current
 
 COLORS = {"fresh": "green", "stale": "yellow", "missing": "dim"}
@@ -29,6 +30,7 @@ def show_status(project: Project, experiment: str | None, *, as_json: bool) -> N
         statuses.append(
             Status("warehouse", "fresh") if is_current(plan) else Status("warehouse", "stale", "its inputs changed")
         )
+    statuses += [report_status(plan, name) for name in dict.fromkeys(node.experiment for node in nodes)]
 
     if as_json:
         print(json.dumps([asdict(status) for status in statuses]))

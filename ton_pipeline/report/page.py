@@ -6,11 +6,13 @@ from pathlib import Path
 import jinja2
 
 from ton_pipeline.dataset.examples import image_path
-from ton_pipeline.project import Project
+from ton_pipeline.pipeline.plan import Plan
 from ton_pipeline.report.findings import ask, findings
+from ton_pipeline.report.freshness import record_report
 from ton_pipeline.report.pictures import Points, chart, thumbnail
 from ton_pipeline.store.files import replacing
 from ton_pipeline.store.tables import Record
+from ton_pipeline.warehouse.build import publish
 from ton_pipeline.warehouse.query import rows_of
 
 MOST_VALUES = 12
@@ -30,8 +32,9 @@ TEMPLATES.filters |= {
 }
 
 
-def write_report(project: Project, experiment: str) -> Path:
-    found = findings(project, experiment)
+def write_report(plan: Plan, experiment: str) -> Path:
+    publish(plan)
+    project, found = plan.project, findings(plan.project, experiment)
     scope = {"experiment": experiment, "arm": found.arm, "split": found.split, "checkpoint": found.judged["checkpoint"]}
 
     def view(name: str) -> list[Record]:
@@ -56,6 +59,7 @@ def write_report(project: Project, experiment: str) -> Path:
     )
     with replacing(project.report(experiment)) as draft:
         draft.write_text(page, encoding="utf-8")
+    record_report(plan, experiment)
     return project.report(experiment)
 
 
