@@ -13,8 +13,8 @@ SMALL = {
     "image": {"min_pixels": 3136, "max_pixels": 4096},
     "thoughts": {"max_tokens": 30, "temperature": 0},
     "sft": {"steps": 1, "batch_size": 2, "max_tokens": 4096},
-    "grpo": {"steps": 1, "prompts_per_step": 2, "generations": 2, "max_tokens": 6, "min_format_rate": 0},
-    "evaluate": {"max_tokens": 6},
+    "grpo": {"steps": 1, "prompts_per_step": 2, "generations": 4, "max_tokens": 28, "min_format_rate": 0},
+    "evaluate": {"max_tokens": 6, "timed": 0},
 }
 SCENES = {"source": "scenes", "scenes": 8, "fractions": {"test": 0.3}}
 GEOMETRY = {
@@ -65,6 +65,19 @@ def test_counting(project, scale_down, recipe):
     arms = scale_down(recipe, SCENES)
     run(project, recipe)
     assert scored_arms(project) == arms
+
+
+def test_routing_and_sums(project, scale_down):
+    arms = scale_down("routing", SCENES, ["always-think", "adaptive"])
+    run(project, "routing")
+    assert scored_arms(project) == arms
+    scale_down("sums", SCENES | {"task": "sums"})
+    run(project, "sums", stages=["dataset"])
+    rows = sql(project, "select thought, answer, objects, question from examples where experiment = 'sums'")
+    for thought, answer, objects, question in rows:
+        digits = [int(digit) for digit in thought.split(".")[0].removeprefix("I see ").split(",")]
+        assert (sum(digits), len(digits), question) == (int(answer), objects, rows[0][3])
+        assert thought.endswith(f" {answer}.")
 
 
 def test_navigation_and_table_3(project, scale_down, tiny):

@@ -21,10 +21,13 @@ def test_run_goes_through_dagster_and_worker_processes(project, tiny):
     assert set(status(project).values()) == {"missing"}
     done = ton(project, "run", "exp")
     assert "accuracy (95%)" in done.stdout
-    assert [line.split()[1] for line in done.stderr.splitlines() if line[0] != " "] == list(status(project))[:-1]
+    assert [line.split()[1] for line in done.stderr.splitlines() if line[0] != " "] == [
+        *list(status(project))[:-2],
+        str(project.report("exp")),
+    ]
     assert set(status(project).values()) == {"fresh"}
     assert len(json.loads(ton(project, "sql", "select * from skip_stats", "--format", "json").stdout)) == 3
-    assert ton(project, "run", "exp").stderr == "Nothing is stale.\n"
+    assert ton(project, "run", "exp").stderr.startswith("Nothing is stale.\n")
     with dg.DagsterInstance.from_config(str(dagster_home(project))) as instance:
         assert instance.get_runs_count() == 1
         shown = instance.get_latest_materialization_event(dg.AssetKey(["exp", "ton", "sft"])).asset_materialization

@@ -74,3 +74,8 @@ def test_arms_share_the_stages_that_they_do_not_override(project):
 def test_every_recipe_plans(project, recipe):
     project.init(recipe)
     assert nodes(project, recipe)[-1].stage == "scores"
+
+
+def test_a_bare_question_between_braces_gets_its_remedy(project):
+    write_experiment(project, "model: a/b\ndataset: {source: table, path: t.csv, question: How many?}")
+    assert "put a question in quotes" in plan_project(project).broken["exp"]

@@ -9,6 +9,11 @@ from ton_pipeline.errors import TonError
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 20_000
+HINTS = {
+    "'\\t'": "Indent with spaces, not tabs.",
+    "escape": "Put a Windows path in single quotes.",
+    "got '?'": "Between braces, put a question in quotes.",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -37,9 +42,8 @@ def read_yaml(file: Path) -> dict[str, Any]:
         content = loader.construct_document(node) if node else None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        tabs = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        slashes = " Put a Windows path in single quotes." if "escape" in str(error.problem) else ""
-        raise TonError(f"line {line}: {error.problem}.{tabs}{slashes}") from error
+        hints = [hint for sign, hint in HINTS.items() if sign in str(error.problem)]
+        raise TonError(" ".join([f"line {line}: {error.problem}.", *hints])) from error
     except yaml.YAMLError as error:
         raise TonError("the file is not UTF-8 text. Save it as UTF-8.") from error
     except RecursionError as error:

@@ -2,7 +2,7 @@
 parts:
   cpu:
     extends: clevr-cpu
-    dataset: {fractions: {validation: 0.1, test: 0.4}, limit: {test: 500}}
+    dataset: {fractions: {validation: 0.1, test: 0.45}, limit: {test: 500}}
     evaluate: {checkpoints: [grpo]}
     report: {baseline: all-thoughts}
     arms:
