@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from ton_pipeline.dataset.options import SOURCES, Dataset, Records, Source
+from ton_pipeline.experiment.dataset_keys import SOURCES, Dataset, Records, Source
 from ton_pipeline.experiment.schema import Report, Settings
 
 FILE = Path(__file__).with_name("reference.md")

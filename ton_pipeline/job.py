@@ -1,7 +1,7 @@
 """What a stage is given. It sees only the parameters in its key, so none can be left out of the key by mistake."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -69,6 +69,10 @@ class Job:
             "out": Path(fields["out"]),
         }
         return cls(**fields | paths, report=report)
+
+    def quiet(self) -> Self:
+        """For loading a model a second time, which would repeat its warnings."""
+        return replace(self, report=lambda event: None)
 
     def progress(self, text: str, done: int, total: int, detail: str = "") -> None:
         self.report(Event(text, done, total, detail))

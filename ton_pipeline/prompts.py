@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ton_pipeline.answers.points import UNIT, Frame
 from ton_pipeline.answers.scoring import answer_in_frame
 from ton_pipeline.dataset.examples import Example
+from ton_pipeline.job import Job
 from ton_pipeline.plugins import is_plugin, load_plugin
 from ton_pipeline.project import Project
 
@@ -51,8 +52,12 @@ def template(project: Project, name: str) -> Template:
     if is_plugin(name):
         own = load_plugin(project, name)
         return lambda example, _: str(own(example))
-    builtin = {"think": think_prompt, "hybrid": hybrid_prompt, "direct": direct_prompt}
-    return {**builtin, "reverse": reverse_thinking_prompt}[name]
+    return {"think": think_prompt, "hybrid": hybrid_prompt, "reverse": reverse_thinking_prompt}[name]
+
+
+def wording_of(job: Job) -> Template:
+    """The experiment's `prompt.template`."""
+    return template(job.project, job.params["prompt"]["template"])
 
 
 def _noun(example: Example) -> str:

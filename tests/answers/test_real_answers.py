@@ -3,7 +3,8 @@ import json
 import pytest
 
 from tests.helpers import DATA, needs_data, ton
-from ton_pipeline.answers.discrete import is_number, match_number
+from ton_pipeline.answers.arithmetic import value_of
+from ton_pipeline.answers.discrete import _split_unit, _undecorated, match_number
 
 pytestmark = needs_data
 
@@ -21,7 +22,7 @@ def test_every_geoqa_answer_matches_itself_and_nearly_all_by_value():
     golds = [line["ground_truth"] for line in lines("geoqa_test_prompts.jsonl")]
     assert len(golds) == 754
     assert all(match_number(gold, gold) for gold in golds)
-    assert sum(map(is_number, golds)) >= 745
+    assert sum(value_of(_split_unit(_undecorated(gold))[0]) is not None for gold in golds) >= 745
 
 
 def test_every_geometry3k_answer_matches_itself_and_no_distractor_of_another_value():

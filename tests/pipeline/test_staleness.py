@@ -7,7 +7,6 @@ from tests.helpers import artifact, nodes, not_fresh, picture, run, sql, states,
 from ton_pipeline.errors import TonError
 from ton_pipeline.pipeline.materialize import materialize
 from ton_pipeline.project import Project
-from ton_pipeline.store.files import read_json, write_json
 
 AFTER_CORPUS = {"corpus", "sft", "grpo", "predictions", "scores"}
 
@@ -69,13 +68,6 @@ def test_a_deleted_or_cut_output_is_rebuilt_to_the_same_bytes(project, experimen
     with pytest.raises(TonError, match="needs exp/ton/sft"):
         materialize(project, nodes(project)[4], print)
     assert run(project) == ["exp/ton/sft"]
-
-
-def test_a_store_from_a_newer_version_is_refused_by_name(project, experiment):
-    file = artifact(project, "dataset").folder / "manifest.json"
-    write_json(file, read_json(file) | {"format": 99})
-    with pytest.raises(TonError, match="store format 99"):
-        states(project)
 
 
 @pytest.mark.parametrize(

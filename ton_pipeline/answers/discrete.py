@@ -7,29 +7,11 @@ from decimal import Decimal
 
 from ton_pipeline.answers.arithmetic import MAX_CHARACTERS, value_of
 
-_WORDS = [
-    "zero",
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-    "eleven",
-    "twelve",
-    "thirteen",
-    "fourteen",
-    "fifteen",
-    "sixteen",
-    "seventeen",
-    "eighteen",
-    "nineteen",
-    "twenty",
-]
+_WORDS = re.findall(
+    r"\w+",
+    "zero one two three four five six seven eight nine ten "
+    "eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty",
+)
 _UNITS = {
     "°": "°|度|degrees?|deg",
     "%": "%|percent",
@@ -85,11 +67,6 @@ def match_number(answer: str, gold: str) -> bool:
     if value is None or gold_value is None:
         return bool(gold) and _compact(answer) == _compact(gold)
     return math.isclose(value, gold_value, rel_tol=1e-12)
-
-
-def is_number(text: str) -> bool:
-    """Whether the text has a value, as opposed to matching by its spelling alone."""
-    return len(text) <= MAX_CHARACTERS and value_of(_split_unit(_undecorated(text))[0]) is not None
 
 
 def match_text(answer: str, gold: str) -> bool:

@@ -8,6 +8,7 @@ Frame = tuple[float, float]
 """The width and height that the model gives the image. Stored answers use (1, 1)."""
 
 UNIT: Frame = (1.0, 1.0)
+TOLERANCE = 0.14
 _NUMBER = re.compile(r"-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?")
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ton_pipeline.answers import actions
 from ton_pipeline.answers.completion import Completion, read_completion
 from ton_pipeline.answers.discrete import match_choice, match_number, match_text
-from ton_pipeline.answers.points import UNIT, Frame, continuous_match, in_frame, read_point
+from ton_pipeline.answers.points import TOLERANCE, UNIT, Frame, continuous_match, in_frame, read_point
 from ton_pipeline.plugins import load_plugin
 from ton_pipeline.project import Project
 
@@ -26,7 +26,7 @@ class Match:
 
 
 class Scorer:
-    def __init__(self, project: Project, tolerance: float = 0.14) -> None:
+    def __init__(self, project: Project, tolerance: float = TOLERANCE) -> None:
         self.project, self.tolerance = project, tolerance
         self._own: dict[str, Callable[[str, str], float]] = {}
 

@@ -53,7 +53,10 @@ def init(
 ) -> None:
     """Write experiments/RECIPE.yaml. With no name, list the recipes."""
     if recipe:
-        print(f"Wrote {_project(context, project).init(recipe)}")
+        from ton_pipeline.experiment.json_schema import attach_schema
+
+        attach_schema(file := _project(context, project).init(recipe))
+        print(f"Wrote {file}")
         return
     for name, file in recipes().items():
         print(f"{name:18}{file.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
@@ -64,7 +67,9 @@ def run(
     context: typer.Context,
     experiment: Annotated[str, typer.Argument(help="An experiment, or a recipe to start one from.")],
     until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.")] = None,
-    arm: Annotated[list[str] | None, typer.Option(help="Run this arm only. It can be repeated.")] = None,
+    arm: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Run this arm only. It can be repeated.")
+    ] = None,
     trial: Annotated[
         bool, typer.Option("--trial", help="Run a few steps of each stage, and project the rest.")
     ] = False,

@@ -6,6 +6,7 @@ from ton_pipeline.cli.printing import print_table
 from ton_pipeline.cli.progress import Display
 from ton_pipeline.cli.selection import experiment_name, nodes_of, select
 from ton_pipeline.errors import TonError
+from ton_pipeline.experiment.json_schema import attach_schema
 from ton_pipeline.pipeline.outputs import Outputs
 from ton_pipeline.pipeline.plan import Node, plan_project
 from ton_pipeline.pipeline.preflight import preflight
@@ -18,7 +19,8 @@ from ton_pipeline.warehouse.query import Result, query
 def run_experiment(project: Project, experiment: str, until: str | None, arms: list[str], *, trial: bool) -> None:
     name, display = experiment_name(experiment), Display()
     if name not in project.own_experiments() and name in recipes():
-        display.console.print(f"Wrote {project.init(name)}", markup=False, highlight=False)
+        attach_schema(file := project.init(name))
+        display.console.print(f"Wrote {file}", markup=False, highlight=False)
     plan, outputs = plan_project(project), Outputs(project)
     nodes = select(nodes_of(plan, name), until, arms)
     for other in plan.broken.values():

@@ -6,10 +6,10 @@ from pathlib import Path
 from ton_pipeline.answers.paper_style import PaperScorer
 from ton_pipeline.answers.points import UNIT
 from ton_pipeline.answers.scoring import KINDS, Scorer
-from ton_pipeline.dataset.options import Table
 from ton_pipeline.dataset.records import cell_text
 from ton_pipeline.dataset.table_files import Entry, read_entries
 from ton_pipeline.errors import TonError, suggest
+from ton_pipeline.experiment.dataset_keys import Table
 from ton_pipeline.plugins import is_plugin
 from ton_pipeline.project import Project
 

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from statistics import fmean
 
 from ton_pipeline.answers.scoring import Scorer
@@ -43,7 +42,7 @@ def run(job: Job) -> Figures:
 
 @contextmanager
 def _sampler(job: Job, room: Room, length: int) -> Iterator[Compute]:
-    source, samples = ModelSource(replace(job, report=lambda event: None)), job.params["pass_rates"]["samples"]
+    source, samples = ModelSource(job.quiet()), job.params["pass_rates"]["samples"]
     with open_engine(source, "base", room) as engine:
 
         def sample(tasks: list[tuple[str, Prompt]]) -> list[list[str]]:

@@ -4,9 +4,9 @@ import importlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from ton_pipeline.dataset.options import Own, Source, Table
 from ton_pipeline.dataset.rows import Context, Row, Stream
 from ton_pipeline.errors import TonError
+from ton_pipeline.experiment.dataset_keys import Own, Source, Table
 from ton_pipeline.plugins import load_plugin
 from ton_pipeline.project import Project
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from ton_pipeline.answers.completion import read_completion
 from ton_pipeline.dataset.dialects import BadRecordError, flatten
-from ton_pipeline.dataset.options import Records, Role
 from ton_pipeline.dataset.own_columns import column_name
 from ton_pipeline.dataset.rows import ImageSource, Row, split_name
 from ton_pipeline.dataset.table_files import Entry
 from ton_pipeline.errors import TonError, suggest
+from ton_pipeline.experiment.dataset_keys import Records, Role
 
 NAMES: dict[Role, tuple[str, ...]] = {
     "image": ("image", "images", "image_path", "image_file", "file_name", "filename"),

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ton_pipeline.dataset.options import DatasetOptions, Source
 from ton_pipeline.dataset.reading import read_source
 from ton_pipeline.dataset.rows import Context, Row, Stream
 from ton_pipeline.errors import TonError, suggest
+from ton_pipeline.experiment.dataset_keys import DatasetOptions, Source
 from ton_pipeline.hashing import draw
 
 DEFAULT_FRACTIONS = {"validation": 0.1, "test": 0.2}

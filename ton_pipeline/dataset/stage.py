@@ -10,11 +10,11 @@ from pathlib import Path
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.dataset.checks import clean
 from ton_pipeline.dataset.images import BadImageError, StoredImage, store_image
-from ton_pipeline.dataset.options import Dataset, parse_dataset
 from ton_pipeline.dataset.own_columns import column_name, with_own_columns
 from ton_pipeline.dataset.rows import Context, ImageSource, Row
 from ton_pipeline.dataset.splits import Feed, feeds
 from ton_pipeline.errors import TonError, suggest
+from ton_pipeline.experiment.dataset_keys import Dataset, parse_dataset
 from ton_pipeline.hashing import digest
 from ton_pipeline.job import Figures, Job
 from ton_pipeline.store.tables import Record, as_table, write_table

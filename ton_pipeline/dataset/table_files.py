@@ -12,8 +12,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ton_pipeline.dataset.options import Table
 from ton_pipeline.errors import TonError, suggest
+from ton_pipeline.experiment.dataset_keys import Table
 
 HEADER_ROWS = 50
 """How far down the header may stand, below titles and empty rows."""

@@ -4,7 +4,6 @@ import functools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from ton_pipeline.dataset.examples import Example
 from ton_pipeline.engines.embedded import EmbeddedEngine
@@ -15,13 +14,13 @@ from ton_pipeline.experiment.schema import Evaluate
 from ton_pipeline.job import Job
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.models.prompter import Prompt
-from ton_pipeline.prompts import template
+from ton_pipeline.prompts import wording_of
 from ton_pipeline.store.tables import Record
 
 
 def measure_latency(job: Job, source: ModelSource, examples: list[Example]) -> list[Record]:
     """On a sample of the test split, or without one of all that are held out."""
-    settings, wording = job.section(Evaluate), template(job.project, job.params["prompt"]["template"])
+    settings, wording = job.section(Evaluate), wording_of(job)
     pool = [example for example in examples if example.split == "test"] or examples
     if not (chosen := sorted(pool, key=lambda example: example.example_id)[: settings.timed]):
         return []
@@ -38,7 +37,7 @@ def measure_latency(job: Job, source: ModelSource, examples: list[Example]) -> l
 
 @contextmanager
 def _timer(job: Job, room: Room) -> Iterator[Compute]:
-    source, settings = ModelSource(replace(job, report=lambda event: None)), job.section(Evaluate)
+    source, settings = ModelSource(job.quiet()), job.section(Evaluate)
     with open_engine(source, settings.checkpoints[-1], room) as engine:
         if isinstance(engine, EmbeddedEngine):
             engine.model.cache = None  # a served request pays for its image

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 from ton_pipeline.answers.completion import thought_so_far
 from ton_pipeline.dataset.examples import Example, held_out, read_examples
@@ -17,7 +16,7 @@ from ton_pipeline.job import Figures, Job
 from ton_pipeline.models.fit import held_out_prompts
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.models.prompter import Prompt, Prompter
-from ton_pipeline.prompts import template
+from ton_pipeline.prompts import direct_prompt, wording_of
 from ton_pipeline.store.tables import Record, write_table
 
 REMOTE_SHARD = 256
@@ -72,14 +71,14 @@ def predict(engine: Engine, prompter: Prompter, batch: Sequence[Prompts], max_to
 def _checkpoint(job: Job, source: ModelSource, checkpoint: str, examples: list[Example]) -> list[Record]:
     """Shards are keyed by the weights, so arms share the completions of a checkpoint that they share."""
     settings, prompter = job.section(Evaluate), source.prompter
-    wording, direct = template(job.project, job.params["prompt"]["template"]), template(job.project, "direct")
+    wording = wording_of(job)
     keys, tasks = [], {}
     for example, prompt in zip(
         examples, held_out_prompts(prompter, examples, wording, settings.max_tokens), strict=True
     ):
         prompts: Prompts = dict.fromkeys(settings.modes, prompt)
         if checkpoint == "base" and settings.direct:
-            prompts["direct"] = prompter.prompt(example, direct)
+            prompts["direct"] = prompter.prompt(example, direct_prompt)
         keys.append(
             digest([image.stem for image in example.images], {m: (p.text, p.frame) for m, p in prompts.items()})
         )
@@ -98,6 +97,6 @@ def _checkpoint(job: Job, source: ModelSource, checkpoint: str, examples: list[E
 
 @contextmanager
 def _predictor(job: Job, checkpoint: str, room: Room) -> Iterator[Compute]:
-    source = ModelSource(replace(job, report=lambda event: None))
+    source = ModelSource(job.quiet())
     with open_engine(source, checkpoint, room) as engine:
         yield lambda batch: predict(engine, source.prompter, batch, job.section(Evaluate).max_tokens)

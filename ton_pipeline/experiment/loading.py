@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ton_pipeline.dataset.options import DatasetOptions, parse_dataset
 from ton_pipeline.errors import TonError, suggest
+from ton_pipeline.experiment.dataset_keys import DatasetOptions, parse_dataset
 from ton_pipeline.experiment.schema import Report, Settings
 from ton_pipeline.experiment.validation import validate
 from ton_pipeline.experiment.yaml_file import read_yaml

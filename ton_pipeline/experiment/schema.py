@@ -1,9 +1,10 @@
-"""The keys of an experiment file. Those of `dataset` are in `dataset/options.py`."""
+"""The keys of an experiment file. Those of `dataset` are in `dataset_keys.py`."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from ton_pipeline.answers.points import TOLERANCE
 from ton_pipeline.experiment.placement import Execution, Server, Tracker, Vllm
 from ton_pipeline.experiment.section import Count, Positive, Rate, Section, named
 
@@ -156,7 +157,7 @@ class Grpo(Section):
 
 
 class Scoring(Section):
-    tolerance: Positive = 0.14
+    tolerance: Positive = TOLERANCE
     """How far a point or click may lie from the answer, with the image's sides as 1."""
 
 

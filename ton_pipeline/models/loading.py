@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForImageTextToText
 
 from ton_pipeline.errors import TonError
-from ton_pipeline.experiment.schema import Image
+from ton_pipeline.experiment.schema import Image, Tuning
 from ton_pipeline.hashing import digest
 from ton_pipeline.job import Job
 from ton_pipeline.models.features import FeatureCache
@@ -99,9 +99,9 @@ class ModelSource:
 
     def packed(self, model: Any, checkpoint: str = "base", *, train_vision: bool = False) -> PackedModel:
         plain = model.get_base_model() if hasattr(model, "peft_config") else model
-        if train_vision:
+        if train_vision or (checkpoint == "own" and self.job.section(Tuning).vision):
             return PackedModel(plain, self.prompter, None)
-        own_tower = checkpoint != "base" and self._manifest(checkpoint)["parameters"]["tuning"]["vision"]
+        own_tower = checkpoint in self.job.inputs and self._manifest(checkpoint)["parameters"]["tuning"]["vision"]
         tower = digest(self.identity(checkpoint if own_tower else "base"), str(plain.dtype))
         return PackedModel(plain, self.prompter, FeatureCache(self.job.project.cache / "features", tower))
 

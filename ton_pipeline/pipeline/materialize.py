@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from ton_pipeline.dataset.options import parse_dataset
 from ton_pipeline.dataset.reading import watched_files
 from ton_pipeline.errors import TonError, advice_for
 from ton_pipeline.execution.supervisor import run_in_worker
+from ton_pipeline.experiment.dataset_keys import parse_dataset
 from ton_pipeline.job import Event, Figures, Job
 from ton_pipeline.pipeline.outputs import Outputs
 from ton_pipeline.pipeline.plan import Node

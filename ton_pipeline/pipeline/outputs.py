@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ton_pipeline.dataset.options import parse_dataset
+from ton_pipeline.experiment.dataset_keys import parse_dataset
 from ton_pipeline.hashing import digest
 from ton_pipeline.pipeline.plan import Node
 from ton_pipeline.project import Project

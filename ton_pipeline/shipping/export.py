@@ -14,7 +14,7 @@ from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.pipeline.outputs import Outputs
 from ton_pipeline.pipeline.plan import Node
 from ton_pipeline.project import Project
-from ton_pipeline.prompts import template
+from ton_pipeline.prompts import wording_of
 from ton_pipeline.report.findings import findings
 from ton_pipeline.report.page import TEMPLATES
 from ton_pipeline.shipping.settings import FILE, ExportSettings, fill
@@ -91,7 +91,7 @@ def _settings(source: ModelSource, dataset: Artifact, threshold: float | None) -
 
 def _prompt(source: ModelSource, examples: list[Example]) -> str:
     """The template as text. A user's that reads more than the question leaves the whole message to the caller."""
-    wording, frame = template(source.job.project, source.job.params["prompt"]["template"]), (70001.0, 70002.0)
+    wording, frame = wording_of(source.job), (70001.0, 70002.0)
     texts = {wording(replace(example, question="{question}"), frame) for example in examples}
     text = min(texts, default="").replace("70001", "{width}").replace("70002", "{height}")
     return text if text and all(fill(text, e, frame) == wording(e, frame) for e in examples) else "{question}"

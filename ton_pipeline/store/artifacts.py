@@ -16,7 +16,7 @@ from ton_pipeline.hashing import digest, file_digest
 from ton_pipeline.store.files import flush, read_json, write_json
 from ton_pipeline.store.tables import INCIDENTAL
 
-FORMAT = 1
+FORMAT, FORMAT_FILE = 1, "format.json"
 LIBRARIES = ("ton-pipeline", "torch", "transformers", "trl", "peft")
 
 
@@ -43,17 +43,20 @@ class Artifact:
 class Store:
     root: Path
 
+    def __post_init__(self) -> None:
+        """In a newer store every output could look unused, and `ton gc` would remove it."""
+        if (found := read_json(self.root / FORMAT_FILE, FORMAT)) > FORMAT:
+            raise TonError(
+                f"{self.root} has store format {found}, and ton-pipeline {metadata.version('ton-pipeline')} "
+                f"reads up to {FORMAT}. Upgrade ton-pipeline."
+            )
+
     def find(self, stage: str, key: str) -> Artifact | None:
         """The output, unless any of its files is gone or cut short."""
         folder = self.root / stage / key
         manifest = read_json(folder / "manifest.json")
         if manifest is None:
             return None
-        if manifest["format"] > FORMAT:
-            raise TonError(
-                f"{folder} has store format {manifest['format']}, and this version reads up to {FORMAT}. "
-                "Upgrade ton-pipeline."
-            )
         files = ((folder / name, size) for name, size in manifest["files"].items())
         whole = all(file.is_file() and file.stat().st_size == size for file, size in files)
         return Artifact(folder, manifest) if whole else None
@@ -63,6 +66,8 @@ class Store:
         folder = self.root / stage / key
         draft = folder.with_name(f"{key}.draft")
         folder.parent.mkdir(parents=True, exist_ok=True)
+        if not (self.root / FORMAT_FILE).exists():
+            write_json(self.root / FORMAT_FILE, FORMAT)
         with FileLock(folder.with_name(f"{key}.lock")):
             if found := self.find(stage, key):
                 return found

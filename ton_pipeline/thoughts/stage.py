@@ -4,7 +4,6 @@ import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.dataset.examples import Example, training_examples
@@ -110,7 +109,7 @@ def _write_missing(job: Job, source: ModelSource, examples: list[Example], resul
 
 @contextmanager
 def _thinker(job: Job, room: Room) -> Iterator[Compute]:
-    settings, source = job.section(Thoughts), ModelSource(replace(job, report=lambda event: None))
+    settings, source = job.section(Thoughts), ModelSource(job.quiet())
     opening: AbstractContextManager[Engine] = open_engine(source, "base", room)
     if settings.teacher:
         opening = nullcontext(TeacherEngine(job.placed(Server), settings.teacher, source.prompter))

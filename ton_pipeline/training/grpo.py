@@ -15,7 +15,7 @@ from ton_pipeline.experiment.schema import Grpo, Scoring, Tuning
 from ton_pipeline.job import Figures, Job
 from ton_pipeline.models import fit
 from ton_pipeline.models.loading import ModelSource
-from ton_pipeline.prompts import template
+from ton_pipeline.prompts import wording_of
 from ton_pipeline.store.files import read_json
 from ton_pipeline.store.tables import Record, write_table
 from ton_pipeline.training import setup, weights
@@ -87,7 +87,7 @@ def grpo_config(settings: Grpo, shared: dict[str, Any]) -> GRPOConfig:
 
 def _tasks(source: ModelSource, settings: Grpo) -> tuple[list[Task], list[Record]]:
     job, examples = source.job, training_examples(source.job)
-    wording = template(job.project, job.params["prompt"]["template"])
+    wording = wording_of(job)
     prompts = fit.training_prompts(source.prompter, examples, wording, settings.max_tokens)
     over = [example.example_id for example in examples if example.example_id not in prompts]
     if over:

@@ -13,7 +13,7 @@ from transformers import TrainerCallback, set_seed
 from ton_pipeline.errors import TonError
 from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.placement import Execution
-from ton_pipeline.hashing import digest
+from ton_pipeline.hashing import seed_of
 from ton_pipeline.job import Job
 from ton_pipeline.store.files import replacing
 
@@ -37,7 +37,7 @@ class Checkpoints(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Seeding each step leaves no random state to save."""
-        set_seed(int(digest(args.seed, state.global_step, ranks.own())[:7], 16))
+        set_seed(seed_of(args.seed, state.global_step, ranks.own()))
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         due = time.monotonic() - self._since >= self.job.placed(Execution).checkpoint_seconds

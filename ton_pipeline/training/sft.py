@@ -10,9 +10,8 @@ from trl import SFTConfig
 from ton_pipeline.answers.completion import read_completion, write_completion
 from ton_pipeline.answers.scoring import answer_in_frame
 from ton_pipeline.dataset.examples import training_examples
-from ton_pipeline.engines.embedded import EmbeddedEngine
-from ton_pipeline.engines.interface import Engine, Request
-from ton_pipeline.engines.plain import PlainEngine
+from ton_pipeline.engines.interface import Request
+from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.errors import TonError
 from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.schema import Sft, Tuning
@@ -20,7 +19,7 @@ from ton_pipeline.job import Figures, Job
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.models.packing import Row
 from ton_pipeline.models.prompter import Prompter
-from ton_pipeline.prompts import template
+from ton_pipeline.prompts import wording_of
 from ton_pipeline.store.tables import Record, read_table, write_table
 from ton_pipeline.training import setup, weights
 from ton_pipeline.training.resume import Checkpoints
@@ -89,7 +88,7 @@ def training_rows(job: Job, prompter: Prompter) -> tuple[list[Row], list[bool], 
     """The prompt and target of each example, whether it is a skip, and the examples that are too long."""
     limit = min(job.section(Sft).max_tokens, prompter.context)
     examples = {example.example_id: example for example in training_examples(job)}
-    wording = template(job.project, job.params["prompt"]["template"])
+    wording = wording_of(job)
     rows, dropped, rejects = [], [], []
     for record in read_table(job.inputs["corpus"], "corpus"):
         example = examples[record["example_id"]]
@@ -115,10 +114,7 @@ def training_rows(job: Job, prompter: Prompter) -> tuple[list[Row], list[bool], 
 
 def _format_rate(source: ModelSource, rows: list[Row]) -> float:
     """How often the saved model is well-formed, decoding greedily on a few of its training prompts."""
-    model, prompter = source.load("own").eval().requires_grad_(False), source.prompter
-    engine: Engine = PlainEngine(model, prompter)
-    if prompter.family:
-        engine = EmbeddedEngine(source.packed(model, train_vision=source.job.section(Tuning).vision))
+    engine, prompter = local_engine(source, "own"), source.prompter
     probes = rows[:: max(1, len(rows) // PROBES)][:PROBES]
     room = 2 * max(len(target) for _, target in rows)
     generations = engine.generate([Request(prompt) for prompt, _ in probes], room, 0)

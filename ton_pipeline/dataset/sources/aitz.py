@@ -8,8 +8,8 @@ from typing import Any
 
 from ton_pipeline.answers.actions import Action, write_action
 from ton_pipeline.dataset.json_files import published
-from ton_pipeline.dataset.options import Aitz
 from ton_pipeline.dataset.rows import Context, Row
+from ton_pipeline.experiment.dataset_keys import Aitz
 
 ADDRESS = "and unpack the archive that https://github.com/IMNearth/CoAT links to"
 TYPE, GESTURE = 3, 4

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ton_pipeline.dataset.json_files import published
-from ton_pipeline.dataset.options import Clevr
 from ton_pipeline.dataset.rows import Context, Row
 from ton_pipeline.errors import TonError
+from ton_pipeline.experiment.dataset_keys import Clevr
 from ton_pipeline.hashing import draw
 
 ADDRESS = "and unpack https://dl.fbaipublicfiles.com/clevr/{name}.zip"

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ton_pipeline.dataset.json_files import published
-from ton_pipeline.dataset.options import Geometry3k, Hub
 from ton_pipeline.dataset.rows import Context, Row, Stream, split_name
+from ton_pipeline.experiment.dataset_keys import Geometry3k, Hub
 
 ADDRESS = "and unpack the train, val and test archives of https://github.com/lupantech/InterGPS (data/geometry3k)"
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ton_pipeline.dataset.json_files import published
-from ton_pipeline.dataset.options import GeoQa
 from ton_pipeline.dataset.rows import Context, Row
 from ton_pipeline.dataset.sources.r1v import listed_rows
+from ton_pipeline.experiment.dataset_keys import GeoQa
 
 REPOSITORY = "https://huggingface.co/datasets/Luckyjhg/Geo170K/resolve/main"
 G_LLAVA = "https://github.com/pipilurj/G-LLaVA"

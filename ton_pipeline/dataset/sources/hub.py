@@ -5,11 +5,11 @@ from typing import Any
 
 import datasets
 
-from ton_pipeline.dataset.options import Hub
 from ton_pipeline.dataset.records import Mapper, offer_labels
 from ton_pipeline.dataset.rows import Context, Row, Stream, split_name
 from ton_pipeline.dataset.table_files import Entry
 from ton_pipeline.errors import TonError
+from ton_pipeline.experiment.dataset_keys import Hub
 
 
 def read(options: Hub, context: Context) -> Iterable[Row] | Stream:

@@ -7,8 +7,8 @@ from itertools import accumulate
 
 from PIL import Image, ImageDraw, ImageFont
 
-from ton_pipeline.dataset.options import Scenes
 from ton_pipeline.dataset.rows import Context, Row
+from ton_pipeline.experiment.dataset_keys import Scenes
 
 SIDE = 256
 CELLS = 3

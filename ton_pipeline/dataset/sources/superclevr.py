@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ton_pipeline.dataset.json_files import published
-from ton_pipeline.dataset.options import SuperClevr
 from ton_pipeline.dataset.rows import Context, Row
 from ton_pipeline.dataset.sources.clevr import HOW_MANY, is_counting, question_row
 from ton_pipeline.dataset.sources.r1v import listed_rows
+from ton_pipeline.experiment.dataset_keys import SuperClevr
 
 REPOSITORY = "https://huggingface.co/datasets/RyanWW/Super-CLEVR/resolve/main"
 LIST = "superclevr_test200_counting_problems.jsonl"

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ton_pipeline.dataset.options import Table
 from ton_pipeline.dataset.records import Mapper, offer_labels
 from ton_pipeline.dataset.rows import Context, Row, Stream, split_name
 from ton_pipeline.dataset.table_files import parquet_entries, read_entries
 from ton_pipeline.errors import TonError
+from ton_pipeline.experiment.dataset_keys import Table
 from ton_pipeline.hashing import digest
 from ton_pipeline.project import Project
 from ton_pipeline.store.files import read_json, write_json

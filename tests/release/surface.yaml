@@ -1,0 +1,93 @@
+commands:
+  init: recipe --project
+  run: experiment --until --arm --trial --project
+  status: experiment --json --project
+  ui: --port --project
+  sql: query --format|table|csv|json --project
+  score: file --kind --paper --project
+  report: experiment --project
+  export: experiment folder --arm --seed --project
+  ask: folder images question --mode|auto|think|skip|dial --threshold --trust-remote-code --json
+  gc: --yes --project
+  bench: workloads --rounds --json
+python:
+  Completion: text thought answer bare
+  Example: example_id split images question answer kind thought? columns?
+  Model: folder trust_remote_code?
+  Reply: answer thought skipped p_skip completion tokens frame
+  Row: images question answer thought? split? columns? kind? group? where? problem?
+  Model.ask: self image question mode? threshold?
+keys:
+  corpus: dropout adaptive samples
+  evaluate: engine|auto|vllm|server|transformers checkpoints|base|sft|grpo modes|auto|think|skip direct splits
+    max_tokens batch_size timed
+  execution: backend|local|ray address devices strategy|ddp|fsdp checkpoint_seconds
+  grpo: engine|auto|vllm|server|transformers steps prompts_per_step prompts_per_pass generations learning_rate beta
+    temperature max_tokens scale_rewards think_price skip_bonus skip_reward rewards min_format_rate trl
+  grpotrl: activation_checkpointing adam_beta1 adam_beta2 adam_epsilon lr_scheduler_type max_grad_norm warmup_steps
+    weight_decay loss_type use_bias_correction_kl vllm_importance_sampling_clip_max
+  image: min_pixels max_pixels
+  prompt: template coordinates|auto|unit|pixels|thousandths
+  report: margin token_budget arm baseline
+  scoring: tolerance
+  server: url api_key_env concurrency timeout retries
+  sft: epochs steps batch_size examples_per_pass learning_rate max_tokens trl
+  thoughts: engine|auto|vllm|server|transformers teacher template max_tokens temperature attempts verify max_rejected
+    seed
+  trl: activation_checkpointing adam_beta1 adam_beta2 adam_epsilon lr_scheduler_type max_grad_norm warmup_steps
+    weight_decay
+  tuning: method|lora|full rank vision
+  vllm: python tensor_parallel gpu_memory
+  top: model revision trust_remote_code precision|auto|float32|bfloat16 seeds image prompt thoughts corpus tuning sft
+    grpo scoring evaluate execution vllm server report_to|comet_ml|mlflow|swanlab|tensorboard|trackio|wandb dataset
+    report arms parts
+  dataset: fractions group_by limit max_rejected max_pixels seed
+  scenes: source kind use scenes task|shapes|sums
+  clevr: source kind use path questions|items|color|shape|size|material|counting|all per_attribute
+  superclevr: source kind use path questions|list|items|counting|all
+  geoqa: source kind use path questions|list|choices
+  geometry3k: source kind use path revision
+  aitz: source kind use path domains history
+  table: source kind use columns question offer_labels image_root path sheet encoding decimal
+  hub: source kind use columns question offer_labels image_root name config revision
+tables:
+  arm_stats: experiment arm checkpoint split mode seeds n accuracy skip_rate mean_thought_tokens mean_tokens
+    mean_total_tokens latency_p50 latency_p95
+  artifacts: experiment arm seed stage asset key folder parameters parents engine libraries seconds created
+  dial: experiment arm seed checkpoint split threshold skip_rate accuracy mean_tokens
+  examples: experiment example_id split question answer kind thought image_hash images source_row difficulty objects
+  experiments: experiment margin token_budget arm baseline
+  final_predictions: experiment arm seed checkpoint split mode example_id completion format_ok correct correct_paper
+    correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip
+  latencies: experiment arm seed checkpoint split mode example_id seconds
+  leaks: experiment arm seed checkpoint split mode example_id completion
+  mode_outcomes: experiment arm seed checkpoint split example_id p_skip skipped correct completion_tokens think_correct
+    think_tokens skip_correct skip_tokens
+  navigation_stats: experiment arm seed checkpoint split mode domain n type_accuracy accuracy accuracy_paper skip_rate
+    episodes episode_success goal_progress tokens_per_task
+  navigation_steps: experiment arm seed checkpoint split mode domain episode episode_step episode_length correct_type
+    correct correct_paper skipped completion_tokens
+  paper_table2: task method published_accuracy accuracy accuracy_paper accuracy_paper_train published_minutes
+    grpo_minutes published_length final_tokens
+  paper_table3: model method domain published_type_accuracy type_accuracy published_accuracy accuracy accuracy_paper
+    published_length tokens_per_task grpo_minutes
+  pass_rates: experiment arm example_id pass_rate
+  predictions: experiment arm seed checkpoint split mode example_id completion format_ok correct correct_paper
+    correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip
+  rejects: experiment arm seed stage source_row reason
+  rollouts: experiment arm seed step example_id mode completion reward skipped correct format_ok truncated
+    completion_tokens
+  routing_stats: experiment arm checkpoint split seeds n both_right only_think only_skip neither skip_rate accuracy
+    think_accuracy skip_accuracy random_accuracy oracle_gap leak_rate lift lift_low lift_high
+  skip_stats: experiment arm seed checkpoint split mode n accuracy skip_rate mean_tokens format_rate accuracy_paper
+    truncated_rate mean_p_skip accuracy_low accuracy_high
+  slice_stats: experiment arm checkpoint split mode column_name value n skip_rate accuracy mean_tokens
+  split_overlap: experiment split image_hash n
+  thoughts: experiment arm example_id thought origin
+  thresholds: experiment arm seed checkpoint split threshold met n skip_rate accuracy mean_tokens
+  training_steps: experiment arm seed stage step loss reward kl skip_rate mean_tokens accuracy format_rate
+    truncated_rate flat_group_rate seconds
+  verdicts: experiment split arm mode baseline_arm baseline_mode n accuracy baseline_accuracy difference difference_low
+    difference_high margin verdict n_needed
+recipes: clevr-comparison clevr-cpu clevr-routing own-data paper-aitz paper-clevr paper-geoqa paper-table2 paper-table3
+  quickstart routing smoke sums

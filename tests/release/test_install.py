@@ -1,0 +1,68 @@
+"""The package as others install it. These tests need uv and the package index."""
+
+import os
+import socket
+import subprocess
+import time
+import zipfile
+from pathlib import Path
+
+import pytest
+import requests
+
+from tests.helpers import ROOT, tiny_experiment, write_experiment
+
+pytestmark = pytest.mark.slow
+PLATFORMS = {"linux": "x86_64-manylinux_2_35", "macos": "aarch64-apple-darwin"}
+
+
+def uv(*arguments):
+    environment = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}
+    return subprocess.check_output(["uv", *map(str, arguments)], cwd=ROOT, text=True, env=environment)
+
+
+def assets_in_the_ui(ton, project):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with subprocess.Popen([ton, "ui", "--port", str(port)], cwd=project.root, stdout=subprocess.PIPE) as ui:
+        try:
+            assert b"The UI is at" in ui.stdout.readline()
+            session, question = requests.Session(), {"query": "{ assetNodes { assetKey { path } } }"}
+            session.trust_env = False
+            for _ in range(60):
+                reply = session.post(f"http://127.0.0.1:{port}/graphql", json=question, timeout=60).json()
+                if found := reply["data"]["assetNodes"]:
+                    return {"/".join(node["assetKey"]["path"]) for node in found}
+                time.sleep(1)
+        finally:
+            ui.terminate()
+
+
+def test_the_wheel_is_whole_and_runs_outside_the_checkout(project, tiny, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("install")
+    uv("build", "--quiet", "--out-dir", scratch)
+    (wheel,) = scratch.glob("*.whl")
+    sources = {
+        Path(package, file.relative_to(ROOT / folder)).as_posix()
+        for package, folder in {"ton_pipeline": "ton_pipeline", "ton_assets": "assets"}.items()
+        for file in (ROOT / folder).rglob("[!.]*.*")
+        if file.suffix != ".pyc"
+    }
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name} == sources
+
+    uv("venv", "--quiet", scratch / "venv")
+    uv("pip", "install", "--quiet", "--no-compile-bytecode", "--python", scratch / "venv", wheel)
+    ton = scratch / "venv/bin/ton"
+    write_experiment(project, tiny_experiment(project, tiny("smolvlm")))
+    assert "accuracy" in subprocess.check_output([ton, "run", "exp"], cwd=project.root, text=True)
+    assert project.report("exp").exists()
+    assert {"exp/ton/grpo", "warehouse"} < assets_in_the_ui(ton, project)
+
+
+@pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_the_dependencies_resolve(platform, python):
+    target = ["--python-version", python, "--python-platform", PLATFORMS[platform]]
+    pins = uv("pip", "compile", "--quiet", "--all-extras", *target, "pyproject.toml")
+    assert "\ntorch==" in pins
+    assert ("\nvllm==" in pins) == (platform == "linux")

@@ -1,0 +1,69 @@
+"""A project that any release wrote opens whole."""
+
+import tarfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import yaml
+
+import ton_pipeline
+from tests.helpers import not_fresh, run, sql, ton, write_experiment
+from ton_pipeline.dataset.examples import image_path
+from ton_pipeline.pipeline.stages import STAGES
+from ton_pipeline.store.artifacts import FORMAT, FORMAT_FILE
+from ton_pipeline.store.files import read_json, write_json
+from ton_pipeline.warehouse.query import query
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def stored(request, project, monkeypatch):
+    """Only a stage's raised version may make an output stale, so the versions are held at the stored ones."""
+    with tarfile.open(Path(__file__).with_name(f"format-{request.param}.tar.xz")) as archive:
+        archive.extractall(project.root, filter="data")
+    for manifest in map(read_json, project.store.glob("*/*/manifest.json")):
+        stage = manifest["stage"]
+        monkeypatch.setitem(STAGES, stage, replace(STAGES[stage], version=manifest["parameters"]["version"]))
+    return project
+
+
+def test_nothing_is_stale_and_a_rebuilt_warehouse_has_every_row(stored):
+    tables = sql(stored, "select table_name from duckdb_tables() where table_name != 'verdicts'")
+    before = {name: query(stored, f"from {name} order by all") for (name,) in tables}
+    assert len(sql(stored, "from skip_stats")) == 20
+    assert not_fresh(stored) == set()
+    stored.warehouse.unlink()
+    assert run(stored) == []
+    for name, result in before.items():
+        columns = ", ".join(f'"{column}"' for column in result.columns)
+        assert sql(stored, f"select {columns} from {name} order by all") == result.rows, name
+
+
+def test_its_checkpoints_and_its_export_answer_as_they_did(stored):
+    asked = "select image_hash, question, mode, completion from final_predictions join examples using (example_id)"
+    before = sorted(sql(stored, asked))
+    experiment = yaml.safe_load(stored.experiments()["exp"].read_text())
+    experiment["evaluate"]["timed"] = 0
+    write_experiment(stored, experiment)
+    assert run(stored)[0] == "exp/ton/predictions"
+    assert sorted(sql(stored, asked)) == before
+    model = ton_pipeline.Model(stored.root / "export")
+    replies = [model.ask(image_path(stored, image), question, mode) for image, question, mode, _ in before]
+    assert [reply.completion for reply in replies] == [row[-1] for row in before] != []
+
+
+def test_a_newer_store_is_refused_by_name_and_left_alone(stored):
+    assert read_json(stored.store / FORMAT_FILE) <= FORMAT
+    write_json(stored.store / FORMAT_FILE, 99)
+    write_experiment(stored, {"model": "a/b", "dataset": {"source": "scenes"}})
+    before = {file: file.read_bytes() for file in [stored.warehouse, *stored.store.rglob("*")] if file.is_file()}
+    for command in (["status"], ["run", "exp"], ["gc", "--yes"], ["report", "exp"], ["export", "exp", "new"]):
+        assert "has store format 99" in ton(stored, *command, check=False).stderr
+    assert {file: file.read_bytes() for file in before} == before
+
+
+def test_a_newer_export_is_refused_by_name(stored):
+    file = stored.root / "export/ton.json"
+    write_json(file, read_json(file) | {"format": 99})
+    with pytest.raises(ton_pipeline.TonError, match="format 99"):
+        ton_pipeline.Model(file.parent)
