@@ -67,9 +67,7 @@ def run(
     context: typer.Context,
     experiment: Annotated[str, typer.Argument(help="An experiment, or a recipe to start one from.")],
     until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.")] = None,
-    arm: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Run this arm only. It can be repeated.")
-    ] = None,
+    arm: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this arm. Repeat for more.")] = None,
     trial: Annotated[
         bool, typer.Option("--trial", help="Run a few steps of each stage, and project the rest.")
     ] = False,
