@@ -19,8 +19,8 @@ def json_schema() -> Schema:
     known = models_json_schema([(model, "validation") for model in models])[1]["$defs"]
     settings, common = (known.pop(model.__name__)["properties"] for model in (Settings, Dataset))
     sources = {name: known.pop(model.__name__)["properties"] for name, model in SOURCES.items()}
-    splits = {"splits": _named(_source(sources, {}))}
-    arms = _named({"anyOf": [_keys(settings), {"type": "null"}]})
+    splits = {"splits": _or_null(_named(_source(sources, {})))}
+    arms = _named(_or_null(_keys(settings)))
     whole = settings | {"dataset": _source(sources, common | splits), "report": {"$ref": "#/$defs/Report"}}
     picked = {"anyOf": [arms, {"type": "array"}]}
     parts = _named(_keys(whole | {"extends": {"type": "string"}, "arms": picked}))
@@ -43,6 +43,10 @@ def _keys(properties: Schema) -> Schema:
 
 def _named(each: Schema) -> Schema:
     return {"type": "object", "additionalProperties": each}
+
+
+def _or_null(schema: Schema) -> Schema:
+    return {"anyOf": [schema, {"type": "null"}]}
 
 
 def _source(sources: dict[str, Schema], shared: Schema) -> Schema:
