@@ -7,6 +7,7 @@ from ton_pipeline import machine
 from ton_pipeline.project import Project
 
 os.environ.update(machine.NO_TELEMETRY)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many tests start a process
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)

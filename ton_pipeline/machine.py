@@ -73,5 +73,10 @@ def worker_environment() -> dict[str, str]:
     # can, and larger ones get huge pages.
     keep = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**31), "THP_MEM_ALLOC_ENABLE": "1"}
     reuse = {name: os.environ.get(name, value) for name, value in keep.items() if sys.platform == "linux"}
-    # Under `uv run`, Ray would ship the whole project to each worker, and build its environment there.
-    return {"TOKENIZERS_PARALLELISM": "false", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", **reuse}
+    return reuse | {
+        "TOKENIZERS_PARALLELISM": "false",
+        # Under `uv run`, Ray would ship the whole project to each worker, and build its environment there.
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        # uv compiles nothing, and many images set this. Each stage would then compile torch and transformers anew.
+        "PYTHONDONTWRITEBYTECODE": "",
+    }

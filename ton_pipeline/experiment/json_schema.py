@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from ton_pipeline.experiment.dataset_keys import SOURCES, Dataset
@@ -15,7 +16,7 @@ Schema = dict[str, Any]
 
 def json_schema() -> Schema:
     """It knows keys, types and ranges. Rules between keys are left to `ton status`."""
-    models = [Settings, Report, Dataset, *SOURCES.values()]
+    models: list[type[BaseModel]] = [Settings, Report, Dataset, *SOURCES.values()]
     known = models_json_schema([(model, "validation") for model in models])[1]["$defs"]
     settings, common = (known.pop(model.__name__)["properties"] for model in (Settings, Dataset))
     sources = {name: known.pop(model.__name__)["properties"] for name, model in SOURCES.items()}
