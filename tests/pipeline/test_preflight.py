@@ -111,5 +111,5 @@ def test_a_trial_projects_each_stage_and_leaves_only_the_dataset(project, tiny):
     assert rows["exp/ton/grpo"][0] > 0.1
     assert rows["exp/ton/grpo"][1] > 20 * rows["exp/ton/predictions"][1] > 0
     assert "The 3 test images of exp resolve a difference in accuracy of about 36 points" in output
-    assert {folder.name for folder in project.store.iterdir()} == {"dataset", "images"}
+    assert {folder.name for folder in project.store.iterdir()} == {"dataset", "images", "format.json"}
     assert not list(project.state.glob("trial*"))
