@@ -220,10 +220,13 @@ def test_trainer_options_and_trackers_pass_through(project, tiny, monkeypatch):
     assert logged[:2] == [("exp/ton/sft", 0.25, 0.01, True)] * 2
 
 
-@pytest.mark.parametrize(("rate", "warned"), [(0, True), (0.45, False), (1, True)])
-def test_a_skip_rate_at_either_extreme_brings_a_warning(project, rate, warned):
-    step = {"skip_rate": rate, "format_rate": 1, "flat_group_rate": 0, "reward": 2, "accuracy": 1, "mean_tokens": 9}
-    grpo._figures(Job(project, {}, {}, project.root, (events := []).append), [step])
+@pytest.mark.parametrize(
+    ("rates", "warned"), [((0.5, 0), True), ((0.5, 0.45), False), ((0.5, 1), True), ((0, 0), False), ((1, 1), False)]
+)
+def test_a_skip_rate_that_moves_to_either_extreme_brings_a_warning(project, rates, warned):
+    step = {"format_rate": 1, "flat_group_rate": 0, "reward": 2, "accuracy": 1, "mean_tokens": 9}
+    steps = [step | {"skip_rate": rate} for rate in rates]
+    grpo._figures(Job(project, {}, {}, project.root, (events := []).append), steps)
     assert any("no longer chooses" in event.text for event in events) == warned
 
 

@@ -102,12 +102,17 @@ def _figures(job: Job, steps: list[Record]) -> Figures:
             "Over 90% of GRPO's groups had no reward spread, so it had little to learn from. The task may be too easy "
             "or too hard for this model, `grpo.temperature` too low, or `grpo.max_tokens` too short."
         )
-    last = steps[-max(1, len(steps) // 10) :]
+    tenth = max(1, len(steps) // 10)
     names = ("reward", "accuracy", "skip_rate", "mean_tokens", "format_rate")
-    figures = {name: fmean(step[name] for step in last) for name in names}
-    if figures["format_rate"] > 0.5 and not 0.02 < figures["skip_rate"] < 0.98:
+    figures = {name: fmean(step[name] for step in steps[-tenth:]) for name in names}
+    chose = _chooses(fmean(step["skip_rate"] for step in steps[:tenth]))  # a control arm never did
+    if chose and figures["format_rate"] > 0.5 and not _chooses(figures["skip_rate"]):
         job.warn(f"At the end of GRPO the model skips {figures['skip_rate']:.0%} of the time, so it no longer chooses.")
     return {"steps": len(steps), **figures}
+
+
+def _chooses(skip_rate: float) -> bool:
+    return 0.02 < skip_rate < 0.98
 
 
 def _refuse_hopeless(job: Job, settings: Grpo, examples: int) -> None:
