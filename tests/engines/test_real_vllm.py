@@ -83,8 +83,8 @@ def assert_same_predictions(project, embedded):
     assert [row[3] for row in theirs] == [row[3] and pytest.approx(row[3], rel=0.05) for row in ours]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_thoughts_and_evaluation_of_the_real_smolvlm_agree_with_the_embedded_engine(tmp_path, serve, engine):
+def run_smolvlm_on_both(tmp_path, serve, engine, *stages):
+    """Two projects that have run these stages: one on the engine, and one on the embedded engine."""
     experiment = {
         "model": SMOLVLM,
         "precision": "float32",
@@ -99,11 +99,21 @@ def test_thoughts_and_evaluation_of_the_real_smolvlm_agree_with_the_embedded_eng
     options = '--mm-processor-kwargs={"do_image_splitting": false, "size": {"longest_edge": 512}}'
     write_experiment(project, on(engine, experiment | serve(engine, SMOLVLM, options), "thoughts", "evaluate"))
     for each in (embedded, project):
-        run(each, stages=("dataset", "thoughts", "predictions", "scores"))
+        run(each, stages=("dataset", *stages))
     assert sql(project, "select distinct engine from artifacts where engine is not null") == [(engine,)]
+    return project, embedded
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_thoughts_of_the_real_smolvlm_agree_with_the_embedded_engine(tmp_path, serve, engine):
+    project, embedded = run_smolvlm_on_both(tmp_path, serve, engine, "thoughts")
     assert sql(project, "select count(*) > 1 from thoughts where origin = 'reverse'") == [(True,)]
     assert sql(project, "from thoughts") == sql(embedded, "from thoughts")
-    assert_same_predictions(project, embedded)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_evaluation_of_the_real_smolvlm_agrees_with_the_embedded_engine(tmp_path, serve, engine):
+    assert_same_predictions(*run_smolvlm_on_both(tmp_path, serve, engine, "predictions", "scores"))
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
