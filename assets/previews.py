@@ -16,6 +16,7 @@ from ton_pipeline.store.tables import Record, read_table
 from ton_pipeline.warehouse.query import query
 
 SAMPLES = 6
+GAINS = ["think_reward", "skip_reward", "think_tokens", "skip_tokens"]
 SHOWN = {
     "dataset": ("examples", ["split", "thought"]),
     "thoughts": ("thoughts", ["thought", "origin"]),
@@ -23,10 +24,12 @@ SHOWN = {
     "corpus": ("corpus", ["thought", "dropped"]),
     "sft": ("corpus", ["thought", "dropped"]),
     "grpo": ("rollouts", ["step", "completion", "reward"]),
+    "gains": ("gains", GAINS),
+    "choice": ("gains", GAINS),
     "predictions": ("completions", ["checkpoint", "mode", "completion"]),
     "scores": ("scores", ["checkpoint", "mode", "completion", "correct"]),
 }
-CURVES = {"sft": ["loss"], "grpo": ["reward", "skip_rate", "mean_tokens"]}
+CURVES = {"sft": ["loss"], "grpo": ["reward", "skip_rate", "mean_tokens"], "choice": ["loss"]}
 
 
 def escape(value: object) -> str:
@@ -63,9 +66,9 @@ def _samples(project: Project, node: Node, artifact: Artifact) -> str:
     outputs, dataset = Outputs(project), node
     while dataset.parents:
         dataset = next(iter(dataset.parents.values()))
-    examples, holder = outputs.find(dataset), outputs.find(node.parents["corpus"]) if node.stage == "sft" else artifact
+    name, columns = SHOWN[node.stage]  # a model shows the rows that it was trained on, which a parent holds
+    examples, holder = outputs.find(dataset), outputs.find(node.parents[name]) if name in node.parents else artifact
     assert examples and holder
-    name, columns = SHOWN[node.stage]
     table = pq.ParquetFile(holder.folder / f"{name}.parquet").read()
     records = table.take(sorted({i * (len(table) - 1) // (SAMPLES - 1) for i in range(SAMPLES)})).to_pylist()
     wanted = {record["example_id"] for record in records}

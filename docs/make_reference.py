@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from ton_pipeline.experiment.dataset_keys import SOURCES, Dataset, Records, Source
-from ton_pipeline.experiment.schema import Report, Settings
+from ton_pipeline.experiment.schema import Choice, Report, Settings
 
 FILE = Path(__file__).with_name("reference.md")
 OPENING = """# Experiment keys
@@ -29,8 +29,14 @@ def page() -> str:
 
 
 def _tables(schema: type[BaseModel], key: str) -> Iterator[str]:
-    sections = {name: type(f.default) for name, f in schema.model_fields.items() if isinstance(f.default, BaseModel)}
-    yield _table(f"## `{key}`" if key else "## Top level", schema.model_fields, sections)
+    sections = {
+        name: each
+        for name, field in schema.model_fields.items()
+        for each in (field.annotation, *get_args(field.annotation))
+        if isinstance(each, type) and issubclass(each, BaseModel)
+    }
+    heading = f"## `{key}`" if key else "## Top level"
+    yield _table(f"{heading}\n\n{schema.__doc__}" if schema is Choice else heading, schema.model_fields, sections)
     for name, section in sections.items():
         yield from _tables(section, f"{key}.{name}".lstrip("."))
 
@@ -43,7 +49,8 @@ def _table(heading: str, fields: dict[str, FieldInfo], without: Iterable[str]) -
                 "required" if field.is_required() else "" if field.default is None else f"`{json.dumps(field.default)}`"
             )
             choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
-            meaning = f"{field.description or 'As in TRL.'}{f' Values: {choices}.' if choices else ''}"
+            described = " ".join((field.description or "As in TRL.").split())
+            meaning = f"{described}{f' Values: {choices}.' if choices else ''}"
             rows.append(f"| `{name}` | {default} | {meaning} |")
     return "\n".join(rows)
 

@@ -26,7 +26,7 @@ class Event:
 def engine_of(params: dict[str, Any]) -> str | None:
     """What generates a stage's text, if it generates any."""
     sections = ("thoughts", "pass_rates", "grpo", "evaluate")
-    return next((params[name]["engine"] for name in sections if name in params), None)
+    return next((params[name].get("engine") for name in sections if name in params), None)
 
 
 @dataclass(frozen=True)

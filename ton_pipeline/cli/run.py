@@ -5,6 +5,7 @@ from pathlib import Path
 from ton_pipeline.cli.printing import print_table
 from ton_pipeline.cli.progress import Display
 from ton_pipeline.cli.selection import experiment_name, nodes_of, select
+from ton_pipeline.cli.summary import summary
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.json_schema import attach_schema
 from ton_pipeline.pipeline.outputs import Outputs
@@ -49,6 +50,7 @@ def run_experiment(project: Project, experiment: str, until: str | None, arms: l
 
             write_report(plan, scored)
         display.console.print(f"Report: {project.report(scored)}", markup=False, highlight=False, soft_wrap=True)
+        print("", *summary(plan, scored), sep="\n", flush=True)
 
 
 def _in_step(node: Node, outputs: Outputs) -> bool:

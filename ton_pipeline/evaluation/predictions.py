@@ -68,35 +68,43 @@ def predict(engine: Engine, prompter: Prompter, batch: Sequence[Prompts], max_to
     return [{mode: record(i, mode, prompt) for mode, prompt in prompts.items()} for i, prompts in enumerate(batch)]
 
 
-def _checkpoint(job: Job, source: ModelSource, checkpoint: str, examples: list[Example]) -> list[Record]:
-    """Shards are keyed by the weights, so arms share the completions of a checkpoint that they share."""
-    settings, prompter = job.section(Evaluate), source.prompter
-    wording = wording_of(job)
-    keys, tasks = [], {}
-    for example, prompt in zip(
-        examples, held_out_prompts(prompter, examples, wording, settings.max_tokens), strict=True
-    ):
-        prompts: Prompts = dict.fromkeys(settings.modes, prompt)
-        if checkpoint == "base" and settings.direct:
-            prompts["direct"] = prompter.prompt(example, direct_prompt)
-        keys.append(
-            digest([image.stem for image in example.images], {m: (p.text, p.frame) for m, p in prompts.items()})
+def complete(
+    job: Job, source: ModelSource, checkpoint: str, asked: Sequence[Prompts], max_tokens: int, batch_size: int
+) -> list[dict[str, Record]]:
+    """`predict` on the job's engine. Shards are keyed by the weights, so arms that share a checkpoint share them."""
+    keys = [
+        digest(
+            [image.stem for image in next(iter(prompts.values())).images],
+            {mode: (prompt.text, prompt.frame) for mode, prompt in prompts.items()},
         )
-        tasks[keys[-1]] = prompts
-    room = Room.of((prompt for prompts in tasks.values() for prompt in prompts.values()), settings.max_tokens)
-    identity = digest(source.identity(checkpoint), settings.engine, settings.max_tokens, job.params["version"])
-    size = settings.batch_size if source.engine == "transformers" else REMOTE_SHARD
-    start = functools.partial(_predictor, checkpoint=checkpoint, room=room)
-    results = in_shards(job, checkpoint, job.project.cache / "predictions" / identity, tasks, start, size)
+        for prompts in asked
+    ]
+    room = Room.of((prompt for prompts in asked for prompt in prompts.values()), max_tokens)
+    identity = digest(source.identity(checkpoint), job.engine, max_tokens, job.params["version"])
+    size = batch_size if source.engine == "transformers" else REMOTE_SHARD
+    start = functools.partial(_predictor, checkpoint=checkpoint, room=room, max_tokens=max_tokens)
+    folder, tasks = job.project.cache / "predictions" / identity, dict(zip(keys, asked, strict=True))
+    results = in_shards(job, checkpoint, folder, tasks, start, size)
+    return [results[key] for key in keys]
+
+
+def _checkpoint(job: Job, source: ModelSource, checkpoint: str, examples: list[Example]) -> list[Record]:
+    settings, prompter = job.section(Evaluate), source.prompter
+    prompts = held_out_prompts(prompter, examples, wording_of(job), settings.max_tokens)
+    asked: list[Prompts] = [dict.fromkeys(settings.modes, prompt) for prompt in prompts]
+    if checkpoint == "base" and settings.direct:
+        for example, modes in zip(examples, asked, strict=True):
+            modes["direct"] = prompter.prompt(example, direct_prompt)
+    replies = complete(job, source, checkpoint, asked, settings.max_tokens, settings.batch_size)
     return [
         {"checkpoint": checkpoint, "split": example.split, "mode": mode, "example_id": example.example_id, **record}
-        for example, key in zip(examples, keys, strict=True)
-        for mode, record in results[key].items()
+        for example, reply in zip(examples, replies, strict=True)
+        for mode, record in reply.items()
     ]
 
 
 @contextmanager
-def _predictor(job: Job, checkpoint: str, room: Room) -> Iterator[Compute]:
+def _predictor(job: Job, checkpoint: str, room: Room, max_tokens: int) -> Iterator[Compute]:
     source = ModelSource(job.quiet())
     with open_engine(source, checkpoint, room) as engine:
-        yield lambda batch: predict(engine, source.prompter, batch, job.section(Evaluate).max_tokens)
+        yield lambda batch: predict(engine, source.prompter, batch, max_tokens)

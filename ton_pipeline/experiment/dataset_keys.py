@@ -34,8 +34,9 @@ class Source(Section):
 class Scenes(Source):
     scenes: Annotated[int, Field(ge=1, le=100_000)] = 400
     """Pictures to draw."""
-    task: Literal["shapes", "sums"] = "shapes"
-    """`shapes` asks an easy and a hard question of each. `sums` asks always for the sum of its one to four digits."""
+    task: Literal["shapes", "sums", "receipts"] = "shapes"
+    """`shapes` asks an easy and a hard question of each picture. `sums` asks for the sum of its one to four digits.
+    `receipts` asks for the total of three prices, which 70% of the receipts print."""
 
 
 class Clevr(Source):
@@ -71,6 +72,13 @@ class Geometry3k(Source):
 
     def hub_repo(self) -> tuple[str, str | None] | None:
         return None if self.path else ("hiyouga/geometry3k", self.revision)
+
+
+class TabMwp(Source):
+    path: str = "data/tabmwp"
+    """The folder that holds `tables/` and the files of problems."""
+    problems: Literal["1k", "all"] = "1k"
+    """`1k` is the authors' sample of the validation and test splits. `all` is the three whole splits."""
 
 
 class Aitz(Source):
@@ -136,6 +144,7 @@ SOURCES: dict[str, type[Source]] = {
     "superclevr": SuperClevr,
     "geoqa": GeoQa,
     "geometry3k": Geometry3k,
+    "tabmwp": TabMwp,
     "aitz": Aitz,
     "table": Table,
     "hub": Hub,

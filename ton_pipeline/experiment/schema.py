@@ -11,6 +11,11 @@ from ton_pipeline.experiment.section import Count, Positive, Rate, Section, name
 EngineName = Literal["auto", "vllm", "server", "transformers"]
 Mode = Literal["auto", "think", "skip"]
 Checkpoint = Literal["base", "sft", "grpo"]
+MAX_RANK = 512
+"""The highest LoRA rank that vLLM serves."""
+CHOICE_RANK = 16
+"""The rank of the adapter that the choice stage adds."""
+PRICES = ("think_price", "token_price", "token_budget")
 
 
 class Image(Section):
@@ -66,7 +71,7 @@ class Corpus(Section):
 class Tuning(Section):
     method: Literal["lora", "full"] = "lora"
     """LoRA on the language model's linear layers, or all of its weights."""
-    rank: Annotated[int, Field(ge=1, le=512)] = 16
+    rank: Annotated[int, Field(ge=1, le=MAX_RANK)] = 16
     """The LoRA rank. Its scale, alpha over rank, is 2."""
     vision: bool = False
     """Also train the vision tower. It needs `method: full`, and turns the feature cache off."""
@@ -137,6 +142,10 @@ class Grpo(Section):
     """Divide advantages by the group's standard deviation, as the paper does."""
     think_price: Annotated[float, Field(ge=0)] | None = None
     """Turns on the routed objective. At 0.1 the model learns to think where that gains over 10 points of accuracy."""
+    token_price: Annotated[float, Field(ge=0)] | None = None
+    """A price for each token, which adds to `think_price`. At 0.001 a thought of 100 tokens must gain 10 points."""
+    token_budget: Positive | None = None
+    """The mean of completion tokens that the model may spend. The price of a token is adjusted to meet it."""
     skip_bonus: Annotated[float, Field(ge=0)] = 0.0
     """Extra reward for a skip with a correct answer. The paper has none."""
     skip_reward: Annotated[float, Field(ge=0)] = 0.0
@@ -149,11 +158,31 @@ class Grpo(Section):
 
     @model_validator(mode="after")
     def _routable(self) -> Self:
-        if self.think_price is not None and (self.skip_bonus or self.skip_reward):
-            raise ValueError("`think_price` takes the place of `skip_bonus` and `skip_reward`. Keep one of them.")
-        if self.think_price is not None and (self.generations < 4 or self.generations % 2):
-            raise ValueError("`think_price` halves each group between the modes. Make `generations` even, from 4.")
+        key = self.price_key()
+        if key and (self.skip_bonus or self.skip_reward):
+            raise ValueError(f"`{key}` takes the place of `skip_bonus` and `skip_reward`. Keep one of them.")
+        if key and (self.generations < 4 or self.generations % 2):
+            raise ValueError(f"`{key}` halves each group between the modes. Make `generations` even, from 4.")
         return self
+
+    def price_key(self) -> str | None:
+        """The key that turns on the routed objective, if any does."""
+        return next((key for key in PRICES if getattr(self, key) is not None), None)
+
+
+class Choice(Section):
+    """Trains the choice after GRPO. `choice: {}` turns it on, and so do `grpo.token_price` and `grpo.token_budget`."""
+
+    examples: Annotated[int, Field(ge=2)] = 512
+    """The most training examples on which a thought's gain is measured, and the most validation examples."""
+    steps: Count = 60
+    """Optimizer steps. The checkpoint that does best on the validation examples is kept."""
+    batch_size: Annotated[int, Field(ge=2, multiple_of=2)] = 8
+    """Prompts in a step. Thinking pays on half of them."""
+    examples_per_pass: Count = 8
+    """The most prompts in one forward pass. Lower it to save memory."""
+    learning_rate: Positive = 3e-4
+    """That of a new LoRA adapter, whatever `tuning.method` is. It falls to zero over the second half of the run."""
 
 
 class Scoring(Section):
@@ -211,6 +240,7 @@ class Settings(Section):
     tuning: Tuning = Tuning()
     sft: Sft | None = Sft()
     grpo: Grpo | None = Grpo()
+    choice: Choice | None = None
     scoring: Scoring = Scoring()
     evaluate: Evaluate = Evaluate()
     execution: Execution = Execution()
@@ -238,6 +268,19 @@ class Settings(Section):
             raise ValueError("`execution.strategy: fsdp` is for `tuning.method: full`. LoRA has little to shard.")
         if not self.checkpoints():
             raise ValueError("`evaluate.checkpoints` names only stages that are `null` here. Add `base`.")
+        return self
+
+    @model_validator(mode="after")
+    def _choice_has_a_price(self) -> Self:
+        if self.choice is None and self.grpo and (self.grpo.token_price is not None or self.grpo.token_budget):
+            self.choice = Choice()
+        if self.choice and not (self.grpo and self.grpo.price_key()):
+            raise ValueError(
+                "`choice` needs a price to train towards. Set `grpo.think_price`, `grpo.token_price` or "
+                "`grpo.token_budget` beside it, or move `choice` into the arms that have one."
+            )
+        if self.choice and self.tuning.method == "lora" and self.tuning.rank + CHOICE_RANK > MAX_RANK:
+            raise ValueError(f"`choice` adds to the LoRA rank. Make `tuning.rank` at most {MAX_RANK - CHOICE_RANK}.")
         return self
 
     def checkpoints(self) -> list[Checkpoint]:

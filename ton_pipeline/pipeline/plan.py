@@ -1,6 +1,7 @@
 """The assets that experiment files ask for. Planning needs no network, no model and no Dagster."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from ton_pipeline import machine
 from ton_pipeline.dataset.reading import watched_files
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.loading import Experiment, load_experiments
-from ton_pipeline.experiment.schema import Report, Settings
+from ton_pipeline.experiment.schema import PRICES, Report, Settings
 from ton_pipeline.hashing import digest, file_digest
 from ton_pipeline.pipeline.stages import STAGES
 from ton_pipeline.plugins import is_plugin, plugin_file
@@ -132,11 +133,13 @@ class _Planner:
                 "sft", {**training, "sft": written["sft"]}, {"dataset": dataset, "corpus": corpus}, prompt
             )
         if settings.grpo:
-            params = {**training, "grpo": _with_engine(settings, "grpo"), "scoring": written["scoring"]}
+            params = {**training, **_grpo_params(settings), "scoring": written["scoring"]}
             trained["grpo"] = add(
                 "grpo", params, {"dataset": dataset, **trained}, [*prompt, *kinds, *settings.grpo.rewards]
             )
             trained["grpo"].placement["later"] = [] if thoughts else [_needs(settings)]
+        if settings.choice:  # its model takes the place of GRPO's, under the same name
+            trained["grpo"] = self._choice(add, settings, training, {"dataset": dataset, "grpo": trained["grpo"]})
         evaluate = _with_engine(settings, "evaluate") | {"checkpoints": settings.checkpoints()}
         parents: dict[str, Node] = {
             "dataset": dataset,
@@ -144,6 +147,28 @@ class _Planner:
         }
         predictions = add("predictions", {**model, "evaluate": evaluate}, parents, prompt)
         add("scores", {"scoring": written["scoring"]}, {"dataset": dataset, "predictions": predictions}, kinds)
+
+    def _choice(
+        self, add: Callable[..., Node], settings: Settings, training: dict[str, Any], parents: dict[str, Node]
+    ) -> Node:
+        """The prices enter only here, so changing one repeats neither GRPO nor the measuring of gains."""
+        assert settings.grpo and settings.choice
+        grpo, prompt = _with_engine(settings, "grpo"), [settings.prompt.template]
+        measuring = {
+            "grpo": {key: grpo[key] for key in ("engine", "max_tokens", "rewards")},
+            "choice": {"examples": settings.choice.examples},
+            "scoring": settings.scoring.model_dump(),
+        }
+        gains = add("gains", training | measuring, parents, [*prompt, *self._kinds, *settings.grpo.rewards])
+        gains.placement["batch_size"] = settings.evaluate.batch_size
+        replaying = {
+            "grpo": {key: grpo[key] for key in PRICES},
+            "choice": settings.choice.model_dump(exclude={"examples", "examples_per_pass"}),
+        }
+        choice: Node = add("choice", training | replaying, {**parents, "gains": gains}, prompt)
+        choice.placement["examples_per_pass"] = settings.choice.examples_per_pass
+        choice.placement["execution"] |= {"devices": 1, "strategy": "ddp"}  # it is short, and its adapter small
+        return choice
 
     def _base_model(self, settings: Settings) -> dict[str, Any]:
         return {**self._model(settings), "prompt": {"coordinates": settings.prompt.coordinates}}
@@ -194,11 +219,18 @@ def _with_engine(settings: Settings, name: str) -> dict[str, Any]:
     return section | ({"engine": best} if section["engine"] == "auto" else {})
 
 
+def _grpo_params(settings: Settings) -> dict[str, Any]:
+    """Where the choice stage follows, GRPO trains both modes and knows no price."""
+    grpo = {key: value for key, value in _with_engine(settings, "grpo").items() if key not in PRICES[1:]}
+    return {"grpo": grpo | {"think_price": 0.0}, "choice_follows": True} if settings.choice else {"grpo": grpo}
+
+
 def _needs(settings: Settings) -> dict[str, Any]:
     """What an arm's first stage checks on behalf of its later ones."""
+    price = settings.grpo and settings.grpo.price_key()
     fast_only = {
         "grpo.engine": settings.grpo and settings.grpo.engine in ("vllm", "server"),
-        "grpo.think_price": settings.grpo and settings.grpo.think_price is not None,
+        f"grpo.{price}": price,
         "execution.strategy": settings.execution.strategy == "fsdp",
     }
     return {

@@ -11,10 +11,7 @@ class Stage:
     """Raise it with any change of code that changes the stage's output. That makes stored outputs stale."""
     uses_model: bool
     description: str
-
-    @property
-    def trains(self) -> bool:
-        return self.module.startswith("ton_pipeline.training.")
+    trains: bool = False
 
 
 STAGES = {
@@ -43,10 +40,27 @@ STAGES = {
         "The SFT corpus, in which thought dropout has turned some thoughts into skips.",
     ),
     "sft": Stage(
-        "ton_pipeline.training.sft", 1, True, "The model after SFT, which knows both forms: thought and skip."
+        "ton_pipeline.training.sft",
+        1,
+        True,
+        "The model after SFT, which knows both forms: thought and skip.",
+        trains=True,
     ),
     "grpo": Stage(
-        "ton_pipeline.training.grpo", 1, True, "The model after GRPO, which has learned from rewards when to skip."
+        "ton_pipeline.training.grpo", 1, True, "The model after GRPO, which has learned from rewards.", trains=True
+    ),
+    "gains": Stage(
+        "ton_pipeline.choice.gains",
+        1,
+        True,
+        "What a thought gains and costs on each example of a sample, for the model after GRPO.",
+    ),
+    "choice": Stage(
+        "ton_pipeline.choice.stage",
+        1,
+        True,
+        "The model after GRPO, trained to think where that is worth its price. Its checkpoint is named `grpo`.",
+        trains=True,
     ),
     "predictions": Stage(
         "ton_pipeline.evaluation.predictions",

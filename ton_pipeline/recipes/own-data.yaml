@@ -26,6 +26,9 @@ evaluate: {max_tokens: 384}
 report: {baseline: always-think, margin: 0.05}  # the loss of accuracy that you accept
 
 arms:
-  routed: {grpo: {think_price: 0.1}}  # it learns to think where that gains over 10 points of accuracy
+  routed:
+    # It learns to think where that gains over 10 points of accuracy. `token_price` or `token_budget` count tokens.
+    grpo: {think_price: 0.1}
+    choice: {examples_per_pass: 4}
   always-think: {corpus: {dropout: 0}}
   never-think: {corpus: {dropout: 1}}

@@ -1,4 +1,4 @@
-# Which objective chooses best: the quickstart's task with a larger test split, against fixed policies.
+# Which objective chooses best: easy and hard questions about drawn shapes, against fixed policies.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 image: {max_pixels: 65536}
 dataset:
@@ -22,7 +22,7 @@ evaluate: {max_tokens: 64, checkpoints: [grpo], timed: 0}
 report: {baseline: always-think}
 
 arms:
-  routed: {seeds: [0, 1, 2], grpo: {think_price: 0.1}}
+  routed: {seeds: [0, 1, 2], grpo: {think_price: 0.1}, choice: {examples: 160, steps: 40}}
   always-think: {seeds: [0, 1, 2], corpus: {dropout: 0}, evaluate: {modes: [auto]}}
   never-think: {seeds: [0, 1, 2], corpus: {dropout: 1}, evaluate: {modes: [auto]}}
   ton: {}

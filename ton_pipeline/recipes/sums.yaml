@@ -11,13 +11,13 @@ corpus:
   dropout: 0.5
 sft: {steps: 70, batch_size: 8, learning_rate: 0.001}
 grpo:
-  steps: 40
+  steps: 12
   prompts_per_step: 4
   prompts_per_pass: 4
-  learning_rate: 0.0001
+  learning_rate: 0.00003
   beta: 0
   max_tokens: 72
 evaluate: {max_tokens: 72, checkpoints: [grpo], timed: 0}
 
 arms:
-  routed: {grpo: {think_price: 0.1}}
+  routed: {grpo: {think_price: 0.25}, choice: {examples: 160, steps: 40}}

@@ -26,7 +26,7 @@ def export(project: Project, predictions: Node, folder: Path) -> None:
     """The last checkpoint that `predictions` evaluated. Its outputs are in the store, and in the warehouse."""
     outputs = Outputs(project)
     lineage = {node.stage: found for node in _ancestry(predictions) if (found := outputs.find(node))}
-    inputs = {stage: artifact.folder for stage, artifact in lineage.items()}
+    inputs = {name: lineage[parent.stage].folder for name, parent in predictions.parents.items()}
     source = ModelSource(Job(project, outputs.params(predictions), inputs, folder, lambda event: None))
     checkpoint = source.job.section(Evaluate).checkpoints[-1]
     run = {

@@ -52,6 +52,18 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "truncated": _FLAG,
         "completion_tokens": _INT,
     },
+    "gains": {
+        "example_id": _TEXT,
+        "held_out": _FLAG,
+        "think_completion": _TEXT,
+        "think_reward": _REAL,
+        "think_correct": _FLAG,
+        "think_tokens": _INT,
+        "skip_completion": _TEXT,
+        "skip_reward": _REAL,
+        "skip_correct": _FLAG,
+        "skip_tokens": _INT,
+    },
     "completions": {
         **_COMPLETION_KEY,
         "completion": _TEXT,

@@ -10,8 +10,8 @@ from ton_pipeline.engines.interface import Generation
 from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.schema import Grpo
 from ton_pipeline.models.prompter import Ids, Prompt, Prompter
-from ton_pipeline.plugins import load_plugin
 from ton_pipeline.store.tables import Record
+from ton_pipeline.training.rewards import Reward
 from ton_pipeline.training.routing import group_modes
 
 
@@ -53,11 +53,11 @@ def _standardised(rewards: list[float], scaled: bool) -> list[float]:
 
 
 class Judge:
-    """Rewards each group, and keeps its rollouts. The paper's reward is format plus outcome, with no length term."""
+    """Rewards each group, and keeps its rollouts."""
 
     def __init__(self, settings: Grpo, scorer: Scorer, prompter: Prompter, rollouts: list[Record]) -> None:
-        self.settings, self.scorer, self.prompter, self.rollouts = settings, scorer, prompter, rollouts
-        self.own_rewards = [load_plugin(scorer.project, reference) for reference in settings.rewards]
+        self.settings, self.prompter, self.rollouts = settings, prompter, rollouts
+        self.reward = Reward(settings, scorer)
         self._groups: list[list[Record]] = []
 
     def __call__(self, step: int, task: Task, generations: Sequence[Generation]) -> Group:
@@ -80,18 +80,11 @@ class Judge:
         return Group(task.prompt, [g.ids for g in generations], rewards, [g.log_probs for g in generations], forced)
 
     def _rollout(self, task: Task, generation: Generation) -> Record:
-        example, text = task.example, self.prompter.decode(generation.ids)
-        completion, match = self.scorer.score(example.kind, text, example.answer, task.prompt.frame, bare_answers=False)
-        reward = completion.format_ok + match.outcome
-        if completion.skipped:
-            reward += self.settings.skip_reward + self.settings.skip_bonus * match.correct
+        text = self.prompter.decode(generation.ids)
         return {
-            "example_id": example.example_id,
+            "example_id": task.example.example_id,
             "completion": text,
-            "reward": reward + sum(float(own(completion, example)) for own in self.own_rewards),
-            "skipped": completion.skipped,
-            "correct": match.correct,
-            "format_ok": completion.format_ok,
+            **self.reward(task.example, text, task.prompt.frame),
             "truncated": generation.truncated,
             "completion_tokens": len(generation.ids),
         }

@@ -30,6 +30,9 @@ def run(job: Job) -> Figures:
     settings, tuning, source = job.section(Grpo), job.section(Tuning), ModelSource(job)
     args, start = grpo_config(settings, setup.join(job)), "sft" if "sft" in job.inputs else "base"
     fit.refuse_later_failures(source)
+    if settings.think_price is not None and not source.prompter.family:
+        family = source.prompter.config.model_type
+        raise TonError(f"`{family}` models cannot train on a price of thinking. Remove it, and `choice`, from the arm.")
     tasks, rejects = _tasks(source, settings)
     _refuse_hopeless(job, settings, len(tasks))
     if settings.think_price is not None and settings.max_tokens <= len(source.prompter.forcing.skip):
@@ -45,7 +48,11 @@ def run(job: Job) -> Figures:
             packed = source.packed(model, start, train_vision=tuning.vision)
             room = Room.of((task.prompt for task in tasks), settings.max_tokens)
             engine = stack.enter_context(sampler(source, start, model, packed, room))
-            options = {"sharded": setup.shards(job), "routed": settings.think_price is not None}
+            options = {
+                "sharded": setup.shards(job),
+                "routed": settings.think_price is not None,
+                "trains_choice": _trains_choice(job),
+            }
             trainer = PackedGrpoTrainer(model, packed, engine, tasks, order, args, judge, **options)
         else:
             trainer = stock_grpo_trainer(model, source.prompter, tasks, order, args, judge)
@@ -106,9 +113,14 @@ def _figures(job: Job, steps: list[Record]) -> Figures:
     names = ("reward", "accuracy", "skip_rate", "mean_tokens", "format_rate")
     figures = {name: fmean(step[name] for step in steps[-tenth:]) for name in names}
     chose = _chooses(fmean(step["skip_rate"] for step in steps[:tenth]))  # a control arm never did
-    if chose and figures["format_rate"] > 0.5 and not _chooses(figures["skip_rate"]):
+    if chose and _trains_choice(job) and figures["format_rate"] > 0.5 and not _chooses(figures["skip_rate"]):
         job.warn(f"At the end of GRPO the model skips {figures['skip_rate']:.0%} of the time, so it no longer chooses.")
     return {"steps": len(steps), **figures}
+
+
+def _trains_choice(job: Job) -> bool:
+    """Where the choice stage follows, GRPO only improves the answers of each mode."""
+    return not job.params.get("choice_follows")
 
 
 def _chooses(skip_rate: float) -> bool:

@@ -39,8 +39,12 @@ class PackedGrpoTrainer(GRPOTrainer):
         *,
         sharded: bool = False,
         routed: bool = False,
+        trains_choice: bool = True,
     ) -> None:
-        """`order` names the task of each place that remains in the run."""
+        """`order` names the task of each place that remains in the run.
+
+        `routed` forces half of each group each way. `trains_choice` then adds the loss of the choice between them.
+        """
         if sharded:
             shard(packed)
         # TRL builds a full-tuning reference with the policy's attention, so that too is ours.
@@ -49,6 +53,7 @@ class PackedGrpoTrainer(GRPOTrainer):
         super().__init__(model, _unused_reward, args, train_dataset=dataset, processing_class=packed.prompter.processor)
         self.packed, self.engine, self.tasks, self.judge = packed, engine, tasks, judge
         self._modes = group_modes(self.num_generations, routed=routed)
+        self._trains_choice = routed and trains_choice
         self._passes: list[list[Group]] = []
         self._reference = None
         if self.ref_model is not None:
@@ -109,7 +114,7 @@ class PackedGrpoTrainer(GRPOTrainer):
             batch |= {"tool_mask": free_BC, "advantages": batch["advantages"] * free_BC.sum(-1) / mask_BC.sum(-1)}
         loss = self._compute_loss(lambda: log_probs_BC, batch)
         del self._metrics["train"]["entropy"]  # it was not computed
-        if not forced:
+        if not self._trains_choice:
             return loss
         skips_GC = log_probs_BC[self.num_generations - 1 :: self.num_generations]
         log_p_skip_G = skips_GC[:, self.packed.prompter.forcing.decision].sum(-1)
@@ -136,7 +141,7 @@ class PackedGrpoTrainer(GRPOTrainer):
         """[B, C]. Without a KL term a row with no advantage has no gradient: it gets zeros, and counts in the mean."""
         rows = [(group.prompt, ids) for group in groups for ids in group.completions]
         needed = [bool(self.beta or advantage) for advantage in self._advantages(groups)]
-        if groups[0].forced:  # each group's last skip gives the probability of the choice
+        if self._trains_choice:  # each group's last skip gives the probability of the choice
             needed[self.num_generations - 1 :: self.num_generations] = [True] * len(groups)
         needed[0] = needed[0] or not any(needed)  # the backward pass needs something to run through
         with self.accelerator.autocast():

@@ -28,6 +28,7 @@ TABLES = {
     "scores": "predictions",
     "latencies": "latencies",
     "pass_rates": "pass_rates",
+    "gains": "gains",
 }
 """The table that each stage file goes to."""
 

@@ -3,13 +3,14 @@ tables:
   examples: One row for each example, with its source's own columns.
   rejects: Rows and examples that a stage set aside.
   thoughts: The thought of each training example, before dropout.
-  training_steps: One row for each optimizer step of SFT and GRPO.
+  training_steps: One row for each optimizer step of SFT, GRPO and the choice stage.
   rollouts: Every completion that GRPO sampled.
   predictions: Each checkpoint's greedy completion for each held-out example and mode, scored.
   artifacts: The lineage of every output that the other tables were built from.
   skip_stats: Accuracy, skip rate and tokens of each checkpoint, split and mode.
   latencies: The time of single requests to each arm's last checkpoint.
   pass_rates: How often the base model answers a training example correctly without a thought, for adaptive dropout.
+  gains: The labels of the choice stage, from the model after GRPO forced to think and forced to skip.
   experiments: Each experiment's report settings.
   verdicts: Whether an arm and mode is as accurate as another within the margin, at their last checkpoints.
   final_predictions: The predictions of each arm's last checkpoint.
@@ -46,7 +47,7 @@ columns:
   step: The optimizer step, from 1.
   loss: The training loss.
   reward: Format plus outcome, plus any bonus, less the price of a thought.
-  kl: The KL estimate against the model that GRPO started from. NULL where beta is 0.
+  kl: The KL estimate against the model that the stage started from. NULL where beta is 0.
   skip_rate: The share of skips, from 0 to 1.
   mean_tokens: The mean of completion tokens, the end token included.
   accuracy: The share of strictly correct answers.
@@ -66,7 +67,12 @@ columns:
   truncated: It hit the token limit.
   prompt_tokens: Prompt tokens, the image's included.
   completion_tokens: Completion tokens, forced ones and the end token included.
-  checkpoint: base, sft or grpo.
+  checkpoint: base, sft or grpo. In an arm with a choice stage, grpo is the model after that stage.
+  held_out: The example judges the choice stage's checkpoints, and is not trained on there.
+  think_completion: The completion when forced to think.
+  skip_completion: The completion when forced to skip.
+  think_reward: The reward of the forced thought, before any price.
+  skip_reward: The reward of the forced skip.
   mode: auto (the model chooses), think or skip (forced), or direct (the base model asked for the answer alone).
   p_skip: The probability of the empty think block, given the opening tag.
   mean_p_skip: The skip rate that sampling would give. skip_rate is greedy decoding's.

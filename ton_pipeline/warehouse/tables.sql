@@ -23,6 +23,11 @@ CREATE TABLE latencies (
     experiment TEXT, arm TEXT, seed INTEGER, "checkpoint" TEXT, split TEXT, mode TEXT, example_id TEXT, seconds DOUBLE
 );
 CREATE TABLE pass_rates (experiment TEXT, arm TEXT, example_id TEXT, pass_rate DOUBLE);
+CREATE TABLE gains (
+    experiment TEXT, arm TEXT, seed INTEGER, example_id TEXT, held_out BOOLEAN,
+    think_completion TEXT, think_reward DOUBLE, think_correct BOOLEAN, think_tokens INTEGER,
+    skip_completion TEXT, skip_reward DOUBLE, skip_correct BOOLEAN, skip_tokens INTEGER
+);
 CREATE TABLE experiments (experiment TEXT, margin DOUBLE, token_budget DOUBLE, arm TEXT, baseline TEXT);
 CREATE TABLE verdicts (
     experiment TEXT, split TEXT, arm TEXT, mode TEXT, baseline_arm TEXT, baseline_mode TEXT, n INTEGER,
