@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from tests.helpers import DATA, needs_data, picture, run, save_pictures, sql, write_csv, write_experiment
+from ton_pipeline.pipeline.plan import plan_project
 from ton_pipeline.project import recipes
 from ton_pipeline.store.files import write_json
 
@@ -33,6 +34,9 @@ def scale_down(project, tiny):
         content |= {"model": str(tiny("talking")), "dataset": dataset or content["dataset"]}
         if arms:
             content["arms"] = {arm: content["arms"][arm] for arm in arms}
+        for arm in content.get("arms", {}).values():
+            if "choice" in arm:
+                arm["choice"] |= {"steps": 2}
         write_experiment(project, content, recipe)
         return set(content.get("arms", ["ton"]))
 
@@ -65,6 +69,23 @@ def test_counting(project, scale_down, recipe):
     arms = scale_down(recipe, SCENES)
     run(project, recipe)
     assert scored_arms(project) == arms
+
+
+@needs_data
+def test_tabmwp(project, scale_down):
+    dataset = yaml.safe_load(recipes()["tabmwp"].read_text())["dataset"]
+    limit = {"train": 4, "validation": 2, "test": 2}
+    arms = scale_down("tabmwp", dataset | {"path": str(DATA / "tabmwp"), "limit": limit})
+    run(project, "tabmwp")
+    assert scored_arms(project) == arms == {"routed", "always-think", "never-think"}
+
+
+def test_every_routed_arm_trains_the_choice(project):
+    for recipe in recipes():
+        project.init(recipe)
+    routed = [node for node in plan_project(project).all_nodes() if (node.arm, node.stage) == ("routed", "predictions")]
+    assert len(routed) >= 6
+    assert {node.parents["grpo"].stage for node in routed} == {"choice"}
 
 
 def test_routing_and_sums(project, scale_down):

@@ -3,8 +3,9 @@ import shutil
 from collections import Counter
 
 import pytest
+from PIL import Image
 
-from tests.helpers import DATA, artifact, ingest, needs_data, picture
+from tests.helpers import DATA, artifact, ingest, needs_data, picture, save_pictures
 from ton_pipeline.errors import TonError
 from ton_pipeline.store.files import write_json
 
@@ -22,7 +23,7 @@ def test_scenes_bring_worked_thoughts_for_hard_questions_only(project):
     assert all(each.thought.endswith(f"= {each.answer}.") for each in examples if each.thought)
 
 
-@pytest.mark.parametrize("source", ["clevr", "superclevr", "geoqa", "aitz", "geometry3k"])
+@pytest.mark.parametrize("source", ["clevr", "superclevr", "geoqa", "aitz", "geometry3k", "tabmwp"])
 def test_missing_data_prints_its_address_and_its_place(project, source):
     with pytest.raises(TonError, match=rf"(?s)https://.*so that this exists: {project.root}/nowhere"):
         ingest(project, source=source, path="nowhere")
@@ -116,3 +117,40 @@ def test_the_real_aitz_episode(project):
     assert all(step.thought for step in steps)
     assert len(counts(steps)) == 1
     assert [line[:2] for line in steps[3].question.splitlines()[2:-1]] == ["2.", "3."]
+
+
+def test_receipts_show_their_difficulty_in_the_image_alone(project):
+    examples, _ = ingest(project, source="scenes", task="receipts", scenes=100)
+    assert {each.question for each in examples} == {"What is the total?"}
+    assert 60 <= sum(each.columns["difficulty"] == "easy" for each in examples) <= 80
+    assert 0 < sum(each.thought is None for each in examples) < 20
+    for each in examples:
+        darkest, _ = Image.open(each.images[0]).convert("L").crop((0, 200, 256, 256)).getextrema()
+        assert (darkest < 128) == (each.columns["difficulty"] == "easy")
+        if each.thought:
+            a, b, c = map(int, each.thought.split(".")[0].removeprefix("I see ").split(","))
+            assert each.thought.endswith(f". {a} + {b} = {a + b}. {a + b} + {c} = {each.answer}.")
+            assert int(each.answer) == a + b + c
+
+
+def test_tabmwp_puts_options_and_units_in_the_question(project):
+    root, plain = project.root / "data/tabmwp", {"ques_type": "q", "ans_type": "a", "grade": 3, "unit": None}
+    save_pictures(root / "tables", 2)
+    chosen = {"question": "Who?", "choices": ["Ann", "Bo, Jr."], "answer": "Ann", "solution": "Look.\n\n Ann won.\n"}
+    summed = {"question": "How much?", "choices": None, "answer": "1,200.50", "unit": "$", "solution": "Add."}
+    write_json(root / "problems_dev1k.json", {"0": plain | chosen})
+    write_json(root / "problems_test1k.json", {"1": plain | summed})
+    examples, _ = ingest(project, source="tabmwp")
+    assert sorted((e.split, e.question, e.kind, e.answer, e.thought) for e in examples) == [
+        ("test", "How much? (Unit: $)", "number", "1,200.50", "Add."),
+        ("validation", "Who?\nOptions: Ann; Bo, Jr.", "text", "Ann", "Look.\nAnn won."),
+    ]
+    with pytest.raises(TonError, match=r"problems_train\.json"):
+        ingest(project, source="tabmwp", problems="all")
+
+
+@needs_data
+def test_the_real_tabmwp(project):
+    examples, rejects = ingest(project, source="tabmwp", path=str(DATA / "tabmwp"))
+    assert (counts(examples), rejects) == ({"validation": 1000, "test": 700}, [])
+    assert all(each.thought for each in examples)

@@ -18,12 +18,14 @@ python:
   Row: images question answer thought? split? columns? kind? group? where? problem?
   Model.ask: self image question mode? threshold?
 keys:
+  choice: examples steps batch_size examples_per_pass learning_rate
   corpus: dropout adaptive samples
   evaluate: engine|auto|vllm|server|transformers checkpoints|base|sft|grpo modes|auto|think|skip direct splits
     max_tokens batch_size timed
   execution: backend|local|ray address devices strategy|ddp|fsdp checkpoint_seconds
   grpo: engine|auto|vllm|server|transformers steps prompts_per_step prompts_per_pass generations learning_rate beta
-    temperature max_tokens scale_rewards think_price skip_bonus skip_reward rewards min_format_rate trl
+    temperature max_tokens scale_rewards think_price token_price token_budget skip_bonus skip_reward rewards
+    min_format_rate trl
   grpotrl: activation_checkpointing adam_beta1 adam_beta2 adam_epsilon lr_scheduler_type max_grad_norm warmup_steps
     weight_decay loss_type use_bias_correction_kl vllm_importance_sampling_clip_max
   image: min_pixels max_pixels
@@ -39,14 +41,15 @@ keys:
   tuning: method|lora|full rank vision
   vllm: python tensor_parallel gpu_memory
   top: model revision trust_remote_code precision|auto|float32|bfloat16 seeds image prompt thoughts corpus tuning sft
-    grpo scoring evaluate execution vllm server report_to|comet_ml|mlflow|swanlab|tensorboard|trackio|wandb dataset
-    report arms parts
+    grpo choice scoring evaluate execution vllm server report_to|comet_ml|mlflow|swanlab|tensorboard|trackio|wandb
+    dataset report arms parts
   dataset: fractions group_by limit max_rejected max_pixels seed
-  scenes: source kind use scenes task|shapes|sums
+  scenes: source kind use scenes task|shapes|sums|receipts
   clevr: source kind use path questions|items|color|shape|size|material|counting|all per_attribute
   superclevr: source kind use path questions|list|items|counting|all
   geoqa: source kind use path questions|list|choices
   geometry3k: source kind use path revision
+  tabmwp: source kind use path problems|1k|all
   aitz: source kind use path domains history
   table: source kind use columns question offer_labels image_root path sheet encoding decimal
   hub: source kind use columns question offer_labels image_root name config revision
@@ -59,6 +62,8 @@ tables:
   experiments: experiment margin token_budget arm baseline
   final_predictions: experiment arm seed checkpoint split mode example_id completion format_ok correct correct_paper
     correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip
+  gains: experiment arm seed example_id held_out think_completion think_reward think_correct think_tokens
+    skip_completion skip_reward skip_correct skip_tokens
   latencies: experiment arm seed checkpoint split mode example_id seconds
   leaks: experiment arm seed checkpoint split mode example_id completion
   mode_outcomes: experiment arm seed checkpoint split example_id p_skip skipped correct completion_tokens think_correct
@@ -90,4 +95,4 @@ tables:
   verdicts: experiment split arm mode baseline_arm baseline_mode n accuracy baseline_accuracy difference difference_low
     difference_high margin verdict n_needed
 recipes: clevr-comparison clevr-cpu clevr-routing own-data paper-aitz paper-clevr paper-geoqa paper-table2 paper-table3
-  quickstart routing smoke sums
+  quickstart routing smoke sums tabmwp

@@ -1,0 +1,65 @@
+import pytest
+
+from tests.helpers import artifact, nodes, not_fresh, run, sql, states, tiny_experiment, write_experiment
+from ton_assets.launch import launch
+from ton_pipeline.dataset.examples import read_examples
+from ton_pipeline.errors import TonError
+from ton_pipeline.pipeline.plan import plan_project
+from ton_pipeline.pipeline.trial import trial
+
+
+def routed(project, model, **overrides):
+    experiment = tiny_experiment(project, model, choice={"steps": 2}, **overrides)
+    experiment["grpo"] |= {"think_price": 0.1, "generations": 4, "max_tokens": 32}
+    return experiment
+
+
+def test_an_edit_makes_only_what_it_reaches_stale(project, tiny):
+    write_experiment(project, experiment := routed(project, tiny("qwen3_vl"), precision="bfloat16"))
+    run(project)
+    assert launch(plan_project(project), nodes(project)) == {}
+    assert sql(project, "select step from training_steps where stage = 'choice'") == [(1,), (2,)]
+    later = {"choice", "predictions", "scores"}
+    for section, edit, stale in [
+        ("choice", {"examples_per_pass": 1}, set()),
+        ("evaluate", {"batch_size": 2}, {"predictions", "scores"}),
+        ("choice", {"examples": 5}, later | {"gains"}),
+        ("grpo", {"steps": 3}, later | {"gains", "grpo"}),
+        ("grpo", {"token_budget": 40}, later),
+        ("grpo", {"think_price": 0.2}, later),
+    ]:
+        write_experiment(project, experiment | {section: experiment[section] | edit})
+        assert not_fresh(project) == stale, edit
+    assert states(project)["exp/ton/choice"].reason == "grpo.think_price 0.1 → 0.2"
+
+
+def test_a_trial_covers_both_stages_in_their_workers(project, tiny):
+    write_experiment(project, routed(project, tiny("smolvlm"), sft=None))
+    run(project, stages=["dataset"])
+    examples = read_examples(project, artifact(project, "dataset").folder)
+    projected = list(trial(project, nodes(project)[:-2], examples, lambda *_: None))
+    assert [each.asset for each in projected if each.hours > 0] == [f"exp/ton/{s}" for s in ("grpo", "gains", "choice")]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"choice": {}}, "`choice` needs a price"),
+        ({"choice": {}, "grpo": None}, "`choice` needs a price"),
+        ({"grpo": {"token_budget": 30, "skip_bonus": 0.2}}, "`token_budget` takes the place of `skip_bonus`"),
+        ({"grpo": {"token_price": 0.01, "generations": 3}}, "`token_price` halves each group"),
+        ({"grpo": {"token_price": 0.01}, "tuning": {"rank": 512}}, "at most 496"),
+        ({"grpo": {"token_price": 0.01}, "choice": {"batch_size": 3}}, "multiple of 2"),
+    ],
+)
+def test_what_cannot_be_trained_is_refused(project, keys, cause):
+    write_experiment(project, {"model": "a/b", "dataset": {"source": "scenes"}, **keys})
+    assert cause in plan_project(project).broken["exp"]
+
+
+def test_a_model_without_the_fast_path_is_refused_even_where_its_thoughts_are_stored(project, tiny):
+    write_experiment(project, tiny_experiment(project, tiny("llava")))
+    run(project, stages=["dataset", "thoughts"])
+    write_experiment(project, routed(project, tiny("llava")))
+    with pytest.raises(TonError, match="`llava` models cannot train on a price of thinking"):
+        run(project)
