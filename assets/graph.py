@@ -78,7 +78,7 @@ def _stage_asset(plan: Plan, node: Node, observer: Observer | None) -> dg.Assets
             selected, outputs = context.job_def.asset_layer.executable_asset_keys, Outputs(plan.project)
             nodes = [each for each in plan.all_nodes() if asset_key(each) in selected]
             if not context.resources.scheduler.checked:
-                for warning in preflight(each for each in nodes if not outputs.find(each)):
+                for warning in preflight(plan.project, (each for each in nodes if not outputs.find(each))):
                     context.log.warning(warning)
             artifact, computed = context.resources.scheduler.materialize(node, nodes, reporter)
         except TonError as error:

@@ -29,7 +29,7 @@ SHOWN = {
     "predictions": ("completions", ["checkpoint", "mode", "completion"]),
     "scores": ("scores", ["checkpoint", "mode", "completion", "correct"]),
 }
-CURVES = {"sft": ["loss"], "grpo": ["reward", "skip_rate", "mean_tokens"], "choice": ["loss"]}
+CURVES = {"sft": ["loss"], "grpo": ["reward", "skip_rate", "mean_tokens"]}
 
 
 def escape(value: object) -> str:

@@ -31,12 +31,9 @@ def scale_down(project, tiny):
     def write(recipe, dataset=None, arms=None):
         content = yaml.safe_load(recipes()[recipe].read_text())
         content |= {key: content.get(key, {}) | small for key, small in SMALL.items()}
-        content |= {"model": str(tiny("talking")), "dataset": dataset or content["dataset"]}
+        content |= {"model": str(tiny("talking")), "dataset": dataset or content["dataset"], "execution": {}}
         if arms:
             content["arms"] = {arm: content["arms"][arm] for arm in arms}
-        for arm in content.get("arms", {}).values():
-            if "choice" in arm:
-                arm["choice"] |= {"steps": 2}
         write_experiment(project, content, recipe)
         return set(content.get("arms", ["ton"]))
 

@@ -19,8 +19,7 @@ def advice_for(error: BaseException, folder: Path) -> str | None:
     if any(sign in text for sign in ("memoryerror", "out of memory", "can't allocate memory")):
         return (
             "It ran out of memory. Lower `image.max_pixels`, the stage's `max_tokens`, `sft.examples_per_pass`, "
-            "`grpo.prompts_per_pass`, `choice.examples_per_pass` or `evaluate.batch_size`, "
-            "or use `tuning.method: lora`."
+            "`grpo.prompts_per_pass` or `evaluate.batch_size`, or use `tuning.method: lora`."
         )
     return None
 

@@ -20,13 +20,24 @@ NO_TELEMETRY = {
 
 
 @functools.cache
-def gpu_capabilities() -> tuple[float, ...]:
-    """The compute capability of each CUDA device."""
+def _ask_the_driver(field: str) -> tuple[str, ...]:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
         return ()
-    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
     reply = subprocess.run(query, capture_output=True, text=True, check=False)
-    return tuple(float(line) for line in reply.stdout.split()) if reply.returncode == 0 else ()
+    return tuple(reply.stdout.split()) if reply.returncode == 0 else ()
+
+
+def gpu_capabilities() -> tuple[float, ...]:
+    """The compute capability of each CUDA device."""
+    return tuple(map(float, _ask_the_driver("compute_cap")))
+
+
+def gpu_memory() -> float | None:
+    """The bytes of the smallest visible GPU. A card that shares main memory reports none."""
+    sizes = {str(index): size for index, size in enumerate(_ask_the_driver("memory.total")) if size.isdigit()}
+    visible = [sizes[gpu] for gpu in gpus() if gpu in sizes] or sizes.values()
+    return min((int(size) * 2**20 for size in visible), default=None)
 
 
 def gpus() -> list[str]:

@@ -14,8 +14,8 @@ from tests.helpers import noisy_rewards, picture, run, sql, tiny_experiment, wri
 from tests.shipping.test_shipping import evaluated, train, with_the_card
 from ton_pipeline import machine
 from ton_pipeline.execution.supervisor import kill_tree
+from ton_pipeline.modeling import losses
 from ton_pipeline.project import Project
-from ton_pipeline.training.grpo_trainer import PackedGrpoTrainer
 
 PYTHON = os.environ.get("TON_VLLM_PYTHON") or (machine.has("vllm") and sys.executable)
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PYTHON, reason="it needs vLLM, or TON_VLLM_PYTHON")]
@@ -136,17 +136,17 @@ def test_rollouts_and_evaluation_follow_the_trained_weights(
     experiment["evaluate"] = {"checkpoints": ["grpo"], "modes": ["auto", "skip"], "max_tokens": 28}
     options = '--mm-processor-kwargs={"min_pixels": 3136, "max_pixels": 12544}'
     experiment |= serve(engine, model, options, *["--enable-lora"] * (method == "lora"))
-    compute = PackedGrpoTrainer._compute_loss
+    weigh = losses.importance_weights
 
-    def spy(self, scorer, batch):
-        gaps.append(float((scorer() - batch["sampling_per_token_logps"]).detach().abs().max()))
-        return compute(self, scorer, batch)
+    def spy(ours, theirs, most):
+        gaps.append(float((ours - theirs).detach().abs().max()))
+        return weigh(ours, theirs, most)
 
-    monkeypatch.setattr(PackedGrpoTrainer, "_compute_loss", spy)
+    monkeypatch.setattr(losses, "importance_weights", spy)
     write_experiment(project, on(engine, experiment, "grpo", "evaluate"))
     run(project)
     assert len(gaps) == 6
-    assert max(gaps) < 0.01
+    assert 0 < max(gaps) < 0.01
     assert sql(project, "select max(kl) > 0.01 from training_steps") == [(True,)]  # so stale weights would show
     assert sql(project, "select count(distinct completion) from rollouts") == [(24,)]
 

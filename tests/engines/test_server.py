@@ -9,10 +9,10 @@ import pytest
 
 from tests.helpers import example, model_source, run, sql, tiny_experiment, write_csv, write_experiment
 from ton_pipeline.engines import client
-from ton_pipeline.engines.interface import Request
 from ton_pipeline.engines.remote import RemoteEngine, Reply
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.placement import Server
+from ton_pipeline.modeling.sequences import Request
 from ton_pipeline.prompts import think_prompt
 
 KEY = "sk-not-a-real-key"

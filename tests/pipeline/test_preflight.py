@@ -29,7 +29,7 @@ def test_what_cannot_work_is_refused_before_any_stage(project, tiny, monkeypatch
     monkeypatch.setattr(machine, "gpus", list)
     write_experiment(project, tiny_experiment(project, tiny("smolvlm"), **override))
     with pytest.raises(TonError, match=message):
-        preflight(nodes(project))
+        preflight(project, nodes(project))
 
 
 @pytest.fixture

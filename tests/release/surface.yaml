@@ -1,6 +1,7 @@
 commands:
   init: recipe --project
   run: experiment --until --arm --trial --project
+  estimate: experiment --gpu-memory --gpus --json --project
   status: experiment --json --project
   ui: --port --project
   sql: query --format|table|csv|json --project
@@ -18,7 +19,7 @@ python:
   Row: images question answer thought? split? columns? kind? group? where? problem?
   Model.ask: self image question mode? threshold?
 keys:
-  choice: examples steps batch_size examples_per_pass learning_rate
+  choice: examples
   corpus: dropout adaptive samples
   evaluate: engine|auto|vllm|server|transformers checkpoints|base|sft|grpo modes|auto|think|skip direct splits
     max_tokens batch_size timed
@@ -62,7 +63,7 @@ tables:
   experiments: experiment margin token_budget arm baseline
   final_predictions: experiment arm seed checkpoint split mode example_id completion format_ok correct correct_paper
     correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip
-  gains: experiment arm seed example_id held_out think_completion think_reward think_correct think_tokens
+  gains: experiment arm seed example_id think_completion think_reward think_correct think_tokens
     skip_completion skip_reward skip_correct skip_tokens
   latencies: experiment arm seed checkpoint split mode example_id seconds
   leaks: experiment arm seed checkpoint split mode example_id completion

@@ -4,9 +4,9 @@ from tests.helpers import artifact, example, model_source, run, sql, tiny_experi
 from tests.tiny_models import SAYS
 from ton_pipeline import machine
 from ton_pipeline.answers.scoring import Scorer
-from ton_pipeline.engines.interface import Generation
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.schema import Thoughts
+from ton_pipeline.modeling.sequences import Generation
 from ton_pipeline.pipeline.plan import plan_project
 from ton_pipeline.pipeline.preflight import preflight
 from ton_pipeline.prompts import reverse_thinking_prompt
@@ -126,4 +126,4 @@ def test_too_many_rejects_fail_the_stage_with_their_causes(project, tiny):
 def test_a_cuda_machine_without_vllm_is_told_so(project, monkeypatch):
     monkeypatch.setattr(machine, "gpu_capabilities", lambda: (9.0,))
     monkeypatch.setattr(machine, "has", lambda package: False)
-    assert any("uv run --extra vllm" in warning for warning in preflight(plan_project(project).all_nodes()))
+    assert any("uv run --extra vllm" in warning for warning in preflight(project, plan_project(project).all_nodes()))

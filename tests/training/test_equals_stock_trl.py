@@ -14,7 +14,7 @@ from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.bench.scripted import _ScriptedEngine, scripted_trainer
 from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.schema import Grpo, Sft, Tuning
-from ton_pipeline.models import attention, packed
+from ton_pipeline.modeling import attention, packed, varlen
 from ton_pipeline.prompts import think_prompt
 from ton_pipeline.training import setup
 from ton_pipeline.training.groups import Judge, Task
@@ -113,6 +113,18 @@ def test_grpo_with_long_branches_a_chunked_head_and_two_images(project, tiny, fa
     )
 
 
+@pytest.mark.parametrize("trl", [{"loss_type": "dr_grpo"}, {"use_bias_correction_kl": True}], ids=str)
+def test_grpo_with_trls_other_losses(project, tiny, trl):
+    assert_same(*(grpo_step(project, tiny("smolvlm"), TUNINGS["lora"], 0.5, ours=o, trl=trl) for o in (True, False)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_grpo_with_one_call_of_a_variable_length_kernel(project, tiny, family, monkeypatch):
+    monkeypatch.setattr(attention, "kernel_for", lambda *_: varlen.one_by_one)
+    monkeypatch.delattr(attention, "_Blocks")
+    assert_same(*(grpo_step(project, tiny(family), TUNINGS["vision"], 0.04, ours=o, images=2) for o in (True, False)))
+
+
 def test_a_pass_of_groups_without_spread_adds_nothing(project, tiny):
     steps = (
         grpo_step(project, tiny("qwen2_5_vl"), TUNINGS["lora"], 0, ours=o, prompts_per_pass=1) for o in (True, False)
@@ -142,7 +154,7 @@ def sft_step(project, folder, tuning, per_pass, *, ours, sharded=False):
     fast = source.packed(model, train_vision=tuning.vision)
     if sharded:
         shard(fast)
-    return one_step(PackedSftTrainer(model, fast, rows, [0, 1, 2, 3], args))
+    return one_step(PackedSftTrainer(model, fast, source.prompter, rows, [0, 1, 2, 3], args))
 
 
 @pytest.mark.parametrize("tuning", ["lora", "vision"])

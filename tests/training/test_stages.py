@@ -21,7 +21,7 @@ from tests.helpers import (
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.schema import Tuning
 from ton_pipeline.job import Job
-from ton_pipeline.models.decoding import LeanLayers
+from ton_pipeline.modeling.lean_layers import LeanLayers
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.pipeline.outputs import Outputs
@@ -240,5 +240,5 @@ def test_handing_an_adapter_to_an_engine_never_changes_bfloat16_base_weights(pro
     for _ in range(100):
         with torch.no_grad(), lean.in_place():
             model(input_ids=torch.arange(3)[None])
-    save_weights(model, project.root / "sent", torch.bfloat16)
+    save_weights(model, project.root / "sent")
     assert all(torch.equal(weight, model.state_dict()[name]) for name, weight in before.items())

@@ -6,13 +6,12 @@ from typing import Any
 
 from trl import GRPOConfig
 
-from ton_pipeline.engines.embedded import EmbeddedEngine
-from ton_pipeline.engines.interface import Engine, Generation, Request
 from ton_pipeline.engines.plain import Steering
 from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.schema import Tuning
+from ton_pipeline.modeling.decoding import EmbeddedEngine
+from ton_pipeline.modeling.sequences import Engine, Generation, Ids, Request
 from ton_pipeline.models.loading import ModelSource
-from ton_pipeline.models.prompter import Ids
 from ton_pipeline.training.groups import Judge, Task
 from ton_pipeline.training.grpo_trainer import PackedGrpoTrainer
 from ton_pipeline.training.stock import stock_grpo_trainer
@@ -39,6 +38,7 @@ def scripted_trainer(
     *,
     ours: bool,
     sharded: bool = False,
+    trains_choice: bool = True,
 ) -> Any:
     """Each task comes once, in order. `completions` has each task's group in turn."""
     share = args.generation_batch_size // ranks.count()
@@ -49,7 +49,19 @@ def scripted_trainer(
         decoding = source.packed(source.load(), train_vision=tuning.vision) if sharded else packed
         engine = _ScriptedEngine(EmbeddedEngine(decoding), script)
         routed = judge.settings.think_price is not None
-        return PackedGrpoTrainer(model, packed, engine, tasks, order, args, judge, sharded=sharded, routed=routed)
+        return PackedGrpoTrainer(
+            model,
+            packed,
+            source.prompter,
+            engine,
+            tasks,
+            order,
+            args,
+            judge,
+            sharded=sharded,
+            routed=routed,
+            trains_choice=trains_choice,
+        )
     generate = model.generate
 
     def steered(**inputs: Any) -> Any:

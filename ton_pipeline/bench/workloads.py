@@ -19,15 +19,14 @@ from ton_pipeline.bench.stopwatch import Rounds, Stopwatch, matmul_peak
 from ton_pipeline.dataset.examples import Example, image_path
 from ton_pipeline.dataset.images import store_image
 from ton_pipeline.dataset.sources.scenes import draw_scene
-from ton_pipeline.engines.embedded import EmbeddedEngine
-from ton_pipeline.engines.interface import Generation, Request
 from ton_pipeline.engines.plain import PlainEngine
 from ton_pipeline.evaluation.predictions import predict
 from ton_pipeline.experiment.schema import Grpo, Sft, Tuning
 from ton_pipeline.job import Job
 from ton_pipeline.machine import best_precision
+from ton_pipeline.modeling.decoding import EmbeddedEngine
+from ton_pipeline.modeling.sequences import Generation, Ids, Request
 from ton_pipeline.models.loading import ModelSource, device
-from ton_pipeline.models.prompter import Ids
 from ton_pipeline.project import Project
 from ton_pipeline.prompts import think_prompt
 from ton_pipeline.store.pins import pin
@@ -78,8 +77,10 @@ class Side:
             judge(0, tasks[i], [Generation(ids, False) for ids in completions[i * size : (i + 1) * size]])
             for i in timed
         ]
-        self.stopwatch.facts["duplicates"] = 1 - fmean(len(set(group.completions)) / size for group in judged)
-        self.stopwatch.facts["flat_groups"] = fmean(len(set(group.rewards)) == 1 for group in judged)
+        self.stopwatch.facts["duplicates"] = 1 - fmean(
+            len({rollout.ids for rollout in group.rollouts}) / size for group in judged
+        )
+        self.stopwatch.facts["flat_groups"] = fmean(len(set(group.rewards())) == 1 for group in judged)
 
         model, args = (
             trainable_model(self.source, "base", self.tuning, 0),
@@ -107,7 +108,7 @@ class Side:
         args = sft_config(settings, steps * len(self.steps), self._arguments())
         model = trainable_model(self.source, "base", self.tuning, 0)
         if self.ours:
-            self._train(PackedSftTrainer(model, self.source.packed(model), rows, order, args), steps)
+            self._train(PackedSftTrainer(model, self.source.packed(model), self.prompter, rows, order, args), steps)
         else:
             self._train(stock_sft_trainer(model, self.prompter, rows, order, args), steps)
 

@@ -80,6 +80,23 @@ def run(
 
 
 @app.command()
+def estimate(
+    context: typer.Context,
+    experiment: Annotated[str, typer.Argument(help="An experiment or a recipe.")],
+    gpu_memory: Annotated[
+        float | None, typer.Option(min=1, metavar="GB", help="The memory of one card. By default this machine's.")
+    ] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="How many cards there are.")] = None,
+    as_json: AsJson = False,
+    project: Folder = None,
+) -> None:
+    """Estimate each stage's peak memory and disk, from the model's configuration alone."""
+    from ton_pipeline.cli.estimate import show_estimate
+
+    show_estimate(_project(context, project), experiment, gpu_memory, gpus, as_json=as_json)
+
+
+@app.command()
 def status(
     context: typer.Context,
     experiment: Annotated[str | None, typer.Argument()] = None,

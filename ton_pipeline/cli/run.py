@@ -32,7 +32,7 @@ def run_experiment(project: Project, experiment: str, until: str | None, arms: l
 
         return run_trial(project, nodes, display)
     if pending := [node for node in nodes if not _in_step(node, outputs)]:
-        for warning in preflight(node for node in pending if not outputs.find(node)):
+        for warning in preflight(project, (node for node in pending if not outputs.find(node))):
             display.warn(warning)
         from ton_assets.launch import launch
 

@@ -14,7 +14,7 @@ from ton_pipeline.warehouse.query import Result
 
 
 def run_trial(project: Project, nodes: list[Node], display: Display) -> None:
-    for warning in preflight(nodes):
+    for warning in preflight(project, nodes):
         display.warn(warning)
     rows, margins = [], []
     with display:

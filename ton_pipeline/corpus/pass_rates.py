@@ -7,15 +7,14 @@ from statistics import fmean
 
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.dataset.examples import training_examples
-from ton_pipeline.engines.interface import Request
 from ton_pipeline.engines.opening import Room, open_engine
 from ton_pipeline.execution.shards import Compute, in_shards
 from ton_pipeline.experiment.schema import Scoring
 from ton_pipeline.hashing import digest, seed_of
 from ton_pipeline.job import Figures, Job
+from ton_pipeline.modeling.sequences import Prompt, Request
 from ton_pipeline.models.fit import answer_tokens
 from ton_pipeline.models.loading import ModelSource
-from ton_pipeline.models.prompter import Prompt
 from ton_pipeline.prompts import direct_prompt
 from ton_pipeline.store.tables import Record, write_table
 

@@ -11,7 +11,7 @@ from requests.adapters import HTTPAdapter, Retry
 
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.placement import Server
-from ton_pipeline.models.prompter import Prompt
+from ton_pipeline.modeling.sequences import Prompt
 
 PASSING = (408, 429, 500, 502, 503, 504)
 """Statuses worth another try. Any other 4xx means that the request itself is wrong."""

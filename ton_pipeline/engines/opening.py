@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from ton_pipeline.engines.embedded import EmbeddedEngine
-from ton_pipeline.engines.interface import Engine
 from ton_pipeline.engines.plain import PlainEngine
 from ton_pipeline.engines.server import ServerEngine
 from ton_pipeline.engines.vllm_offline import VllmEngine
 from ton_pipeline.experiment.placement import Server, Vllm
+from ton_pipeline.modeling.decoding import EmbeddedEngine
+from ton_pipeline.modeling.sequences import Engine, Prompt
 from ton_pipeline.models.loading import ModelSource, is_adapter
-from ton_pipeline.models.prompter import Prompt
 from ton_pipeline.store.files import read_json
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -41,7 +40,13 @@ def local_engine(source: ModelSource, checkpoint: str = "base") -> Engine:
 
 
 def vllm_engine(
-    source: ModelSource, weights: Path, room: Room, rank: int, *, memory: float = 0.9, gpus: list[str] | None = None
+    source: ModelSource,
+    weights: Path,
+    room: Room,
+    rank: int,
+    *,
+    share_beside_trainer: float | None = None,
+    gpus: list[str] | None = None,
 ) -> VllmEngine:
     """`rank` is that of the adapters to come, or 0."""
     settings, prompter = source.job.placed(Vllm), source.prompter
@@ -53,9 +58,11 @@ def vllm_engine(
         "limit_mm_per_prompt": {"image": room.images, "video": 0},
         "mm_processor_kwargs": prompter.image_options,
         "tensor_parallel_size": settings.tensor_parallel,
-        "gpu_memory_utilization": settings.gpu_memory or memory,
+        "gpu_memory_utilization": settings.gpu_memory or share_beside_trainer or 0.9,
         "trust_remote_code": source.remote_code,
     }
+    if share_beside_trainer:  # vLLM sizes its workspace by these limits
+        options |= {"enable_sleep_mode": True, "max_num_seqs": 64, "max_num_batched_tokens": max(2048, room.tokens)}
     return VllmEngine(prompter, settings.python, options | lora, gpus)
 
 

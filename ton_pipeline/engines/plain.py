@@ -8,7 +8,7 @@ from PIL import Image as Pillow
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ton_pipeline.engines.interface import Generation, Request
+from ton_pipeline.modeling.sequences import Generation, Request
 from ton_pipeline.models.prompter import Prompter
 
 

@@ -7,9 +7,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ton_pipeline.engines.interface import Generation, Request
 from ton_pipeline.errors import TonError
-from ton_pipeline.models.prompter import Ids, Prompt, Prompter
+from ton_pipeline.modeling.sequences import Generation, Ids, Prompt, Request
+from ton_pipeline.models.prompter import Prompter
+
+BIASED = 900
+"""vLLM takes a bias for 1,024 tokens at most."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,15 @@ class RemoteEngine:
         """From now on, generates with the adapter or the whole model in that folder."""
         raise NotImplementedError
 
+    def sleep(self) -> None:
+        """Gives up its memory on the GPU until `wake`, if it shares that with a trainer."""
+
+    def wake(self) -> None:
+        pass
+
+    def forget(self) -> None:
+        """Drops what it has cached of earlier prompts and images, if it can."""
+
     def _call(self, calls: list[Call]) -> list[Reply]:
         raise NotImplementedError
 
@@ -65,8 +77,11 @@ class RemoteEngine:
         return generations
 
     def _past_the_ban(self, requests: list[Request], temperature: float) -> list[Request]:
-        """vLLM can bias a token at every position only. So the one after `forced` is drawn in a call of its own."""
-        refused: dict[int, Ids] = dict.fromkeys(range(len(requests)), ())
+        """vLLM can bias a token at every position only. So the one after `forced` is drawn in a call of its own.
+
+        That call bans the first `BIASED` tokens, which are the commonest. A rarer one that is drawn joins them.
+        """
+        refused = {index: request.banned[:BIASED] for index, request in enumerate(requests)}
         steered = list(requests)
         while refused:
             calls = [

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ton_pipeline.engines.client import Client, user_turn
-from ton_pipeline.engines.interface import Generation, Request
 from ton_pipeline.engines.remote import Call, RemoteEngine, Reply
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.placement import Server
 from ton_pipeline.hashing import digest
+from ton_pipeline.modeling.sequences import Generation, Request
 from ton_pipeline.models.loading import ModelSource, is_adapter
 from ton_pipeline.models.prompter import Prompter
 

@@ -39,6 +39,15 @@ class VllmEngine(RemoteEngine):
     def use(self, checkpoint: Path) -> None:
         self._ask("use", folder=str(checkpoint), adapter=is_adapter(checkpoint))
 
+    def sleep(self) -> None:
+        self._ask("sleep")
+
+    def wake(self) -> None:
+        self._ask("wake")
+
+    def forget(self) -> None:
+        self._ask("forget")
+
     def close(self) -> None:
         with contextlib.suppress(BrokenPipeError, ValueError):
             self._process.communicate()

@@ -1,5 +1,6 @@
 """Serves vLLM's offline engine over pipes. It runs as a script and imports nothing of this package."""
 
+import functools
 import itertools
 import json
 import os
@@ -13,8 +14,10 @@ class _Engine:
         import vllm
 
         self.adapter, self.numbers = None, itertools.count(1)
+        self.sleeps = options.pop("enable_sleep_mode", False) and torch.cuda.is_available()
         self.llm = vllm.LLM(
             **options,
+            enable_sleep_mode=self.sleeps,
             generation_config="vllm",  # keeps the model's own sampling defaults out
             logprobs_mode="processed_logprobs",  # after the temperature, as the trainer computes them
             enforce_eager=not torch.cuda.is_available(),
@@ -29,17 +32,29 @@ class _Engine:
             self.adapter = LoRARequest(f"step-{number}", number, folder)
         else:
             self.llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
-            self.llm.llm_engine.reset_encoder_cache()
-            self.llm.reset_mm_cache()
+            self.forget()
         self.llm.reset_prefix_cache()
+
+    def forget(self) -> None:
+        self.llm.llm_engine.reset_encoder_cache()
+        self.llm.reset_mm_cache()
+        self.llm.reset_prefix_cache()
+
+    def sleep(self) -> None:
+        if self.sleeps:
+            self.llm.sleep(level=1)  # the weights wait in main memory
+
+    def wake(self) -> None:
+        if self.sleeps:
+            self.llm.wake_up()
 
     def generate(self, calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
         import vllm
         from PIL import Image
 
-        prompts, parameters = [], []
+        prompts, parameters, read = [], [], functools.cache(lambda path: Image.open(path).convert("RGB"))
         for call in calls:
-            images = [Image.open(path).convert("RGB") for path in call["images"]]
+            images = list(map(read, call["images"]))
             prompts.append({"prompt_token_ids": call["ids"], "multi_modal_data": {"image": images}})
             bias = {int(token): value for token, value in call["sampling"]["logit_bias"].items()}
             parameters.append(

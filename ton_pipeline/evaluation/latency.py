@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ton_pipeline.dataset.examples import Example
-from ton_pipeline.engines.embedded import EmbeddedEngine
-from ton_pipeline.engines.interface import Request
 from ton_pipeline.engines.opening import Room, open_engine
+from ton_pipeline.engines.remote import RemoteEngine
 from ton_pipeline.execution.shards import Compute, in_shards
 from ton_pipeline.experiment.schema import Evaluate
 from ton_pipeline.job import Job
+from ton_pipeline.modeling.decoding import EmbeddedEngine
+from ton_pipeline.modeling.sequences import Prompt, Request
 from ton_pipeline.models.loading import ModelSource
-from ton_pipeline.models.prompter import Prompt
 from ton_pipeline.prompts import wording_of
 from ton_pipeline.store.tables import Record
 
@@ -43,12 +43,14 @@ def _timer(job: Job, room: Room) -> Iterator[Compute]:
             engine.model.cache = None  # a served request pays for its image
 
         def seconds(prompt: Prompt, mode: str) -> float:
+            if isinstance(engine, RemoteEngine):
+                engine.forget()
             start = time.perf_counter()
             engine.generate([Request(prompt, 0, *source.prompter.forcing.steer(mode))], settings.max_tokens, 0)
             return time.perf_counter() - start
 
         def measure(prompts: list[Prompt]) -> list[dict[str, float]]:
-            """The modes take turns to go first, because an engine may cache an example's prompt for the others."""
+            """The modes take turns to go first, because a server may cache an example's prompt for the others."""
             seconds(prompts[-1], "skip")  # warms the engine up
             modes, count = settings.modes * 2, len(settings.modes)
             return [{m: seconds(p, m) for m in modes[i % count :][:count]} for i, p in enumerate(prompts)]

@@ -6,16 +6,16 @@ from contextlib import contextmanager
 
 from ton_pipeline.answers.completion import thought_so_far
 from ton_pipeline.dataset.examples import Example, held_out, read_examples
-from ton_pipeline.engines.interface import Engine, Request
 from ton_pipeline.engines.opening import Room, open_engine
 from ton_pipeline.evaluation.latency import measure_latency
 from ton_pipeline.execution.shards import Compute, in_shards
 from ton_pipeline.experiment.schema import Evaluate
 from ton_pipeline.hashing import digest
 from ton_pipeline.job import Figures, Job
+from ton_pipeline.modeling.sequences import Engine, Prompt, Request
 from ton_pipeline.models.fit import held_out_prompts
 from ton_pipeline.models.loading import ModelSource
-from ton_pipeline.models.prompter import Prompt, Prompter
+from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.prompts import direct_prompt, wording_of
 from ton_pipeline.store.tables import Record, write_table
 

@@ -20,7 +20,7 @@ class Execution(Section):
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """`fsdp` shards weights and optimizer over the devices. It is for full tuning."""
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 300
-    """How often training saves a point to resume from."""
+    """How often training saves a point to resume from. Left at 300, it grows to 20 times what a save takes."""
 
 
 class Vllm(Section):
@@ -29,7 +29,7 @@ class Vllm(Section):
     tensor_parallel: Count = 1
     """GPUs that one engine spans."""
     gpu_memory: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The engine's share of each GPU. By default 0.9, and 0.3 beside a trainer."""
+    """The engine's share of each GPU. By default 0.9, and beside a trainer what that leaves between its steps."""
 
 
 class Server(Section):

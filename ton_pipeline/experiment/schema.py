@@ -13,8 +13,7 @@ Mode = Literal["auto", "think", "skip"]
 Checkpoint = Literal["base", "sft", "grpo"]
 MAX_RANK = 512
 """The highest LoRA rank that vLLM serves."""
-CHOICE_RANK = 16
-"""The rank of the adapter that the choice stage adds."""
+MICRO_BATCH_KEYS = {"sft": "examples_per_pass", "grpo": "prompts_per_pass"}
 PRICES = ("think_price", "token_price", "token_budget")
 
 
@@ -111,7 +110,7 @@ class Sft(Section):
     batch_size: Count = 16
     """Examples in an optimizer step."""
     examples_per_pass: Count = 8
-    """The most examples in one forward pass. Lower it to save memory."""
+    """The most examples in one forward pass. Left out on a GPU, it is as many as fit."""
     learning_rate: Positive | None = None
     """By default 2e-4 for LoRA and 1e-5 for full tuning. It warms up for a tenth of the run, then follows a cosine."""
     max_tokens: Count = 4096
@@ -127,7 +126,7 @@ class Grpo(Section):
     prompts_per_step: Count = 8
     """Groups in an optimizer step."""
     prompts_per_pass: Count = 1
-    """The most groups in one forward pass. Raise it for speed, when completions are short."""
+    """The most groups in one forward pass. More are faster for short completions. Left out on a GPU, as many as fit."""
     generations: Annotated[int, Field(ge=2)] = 8
     """Completions in a group."""
     learning_rate: Positive | None = None
@@ -171,18 +170,10 @@ class Grpo(Section):
 
 
 class Choice(Section):
-    """Trains the choice after GRPO. `choice: {}` turns it on, and so do `grpo.token_price` and `grpo.token_budget`."""
+    """Fits the choice after GRPO. `choice: {}` turns it on, and so do `grpo.token_price` and `grpo.token_budget`."""
 
-    examples: Annotated[int, Field(ge=2)] = 512
-    """The most training examples on which a thought's gain is measured, and the most validation examples."""
-    steps: Count = 60
-    """Optimizer steps. The checkpoint that does best on the validation examples is kept."""
-    batch_size: Annotated[int, Field(ge=2, multiple_of=2)] = 8
-    """Prompts in a step. Thinking pays on half of them."""
-    examples_per_pass: Count = 8
-    """The most prompts in one forward pass. Lower it to save memory."""
-    learning_rate: Positive = 3e-4
-    """That of a new LoRA adapter, whatever `tuning.method` is. It falls to zero over the second half of the run."""
+    examples: Annotated[int, Field(ge=2, le=4096)] = 1024
+    """The most training examples on which a thought's gain is measured."""
 
 
 class Scoring(Section):
@@ -230,7 +221,7 @@ class Settings(Section):
     trust_remote_code: bool = False
     """Let the model's repository run its own Python code."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 where the GPU or processor is faster in it. Trained weights stay in float32."""
+    """`auto` is bfloat16 where the GPU or processor is faster in it. An adapter is always float32."""
     seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)] = [0]
     """The arm runs once for each seed, from its corpus on."""
     image: Image = Image()
@@ -279,8 +270,8 @@ class Settings(Section):
                 "`choice` needs a price to train towards. Set `grpo.think_price`, `grpo.token_price` or "
                 "`grpo.token_budget` beside it, or move `choice` into the arms that have one."
             )
-        if self.choice and self.tuning.method == "lora" and self.tuning.rank + CHOICE_RANK > MAX_RANK:
-            raise ValueError(f"`choice` adds to the LoRA rank. Make `tuning.rank` at most {MAX_RANK - CHOICE_RANK}.")
+        if self.choice and self.tuning.method == "lora" and self.tuning.rank == MAX_RANK:
+            raise ValueError(f"`choice` adds one to the LoRA rank. Make `tuning.rank` at most {MAX_RANK - 1}.")
         return self
 
     def checkpoints(self) -> list[Checkpoint]:

@@ -1,1 +1,1 @@
-"""Vision-language models: loading, prompting, and the packed forward pass."""
+"""Models as the pipeline uses them: loading, prompting, cached features, and checks of their fit."""

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 from ton_pipeline.dataset.examples import Example, held_out, read_examples, training_examples
 from ton_pipeline.errors import TonError
+from ton_pipeline.modeling.sequences import Prompt
 from ton_pipeline.models.loading import ModelSource
-from ton_pipeline.models.prompter import Prompt, Prompter
+from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.prompts import Template, template
 
 DISK_BYTES = {"full": 32, "lora": 0.5}

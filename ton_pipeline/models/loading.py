@@ -8,12 +8,13 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForImageTextToText
 
+from ton_pipeline import machine
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.schema import Image, Tuning
 from ton_pipeline.hashing import digest
 from ton_pipeline.job import Job
+from ton_pipeline.modeling.packed import PackedModel
 from ton_pipeline.models.features import FeatureCache
-from ton_pipeline.models.packed import PackedModel
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.store.files import read_json
 
@@ -21,7 +22,16 @@ _FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
 
 
 def device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if machine.gpu_capabilities():
+        build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+        raise TonError(
+            f"This machine has a GPU that torch {torch.__version__} cannot use. That torch {build}. Update the driver, "
+            "or install a torch for the CUDA version that `nvidia-smi` shows. "
+            "To run on the CPU instead, set CUDA_VISIBLE_DEVICES to an empty value."
+        )
+    return torch.device("cpu")
 
 
 def is_adapter(checkpoint: Path) -> bool:
@@ -66,7 +76,7 @@ class ModelSource:
         asked, family = self.job.engine, self.prompter.family
         if asked == "transformers" or self.job.params.get("thoughts", {}).get("teacher"):
             return asked
-        if not family or family.suits_vllm(self.prompter.config, self.job.section(Image)):
+        if not family or family.suits_vllm(self.prompter.config, self.job.section(Image).max_pixels):
             return asked
         message = "vLLM takes this model's images at their full size only, and `image.max_pixels` is lower."
         if asked == "server":
@@ -100,10 +110,10 @@ class ModelSource:
     def packed(self, model: Any, checkpoint: str = "base", *, train_vision: bool = False) -> PackedModel:
         plain = model.get_base_model() if hasattr(model, "peft_config") else model
         if train_vision or (checkpoint == "own" and self.job.section(Tuning).vision):
-            return PackedModel(plain, self.prompter, None)
+            return self.prompter.packed(plain)
         own_tower = checkpoint in self.job.inputs and self._manifest(checkpoint)["parameters"]["tuning"]["vision"]
         tower = digest(self.identity(checkpoint if own_tower else "base"), str(plain.dtype))
-        return PackedModel(plain, self.prompter, FeatureCache(self.job.project.cache / "features", tower))
+        return self.prompter.packed(plain, FeatureCache(self.job.project.cache / "features", tower))
 
     def _manifest(self, checkpoint: str) -> dict[str, Any]:
         manifest: dict[str, Any] = read_json(self.job.inputs[checkpoint] / "manifest.json")

@@ -18,24 +18,12 @@ from ton_pipeline.answers.scoring import SPATIAL
 from ton_pipeline.dataset.examples import Example
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.schema import Image
-from ton_pipeline.models.families import family_of
+from ton_pipeline.modeling.families import family_of
+from ton_pipeline.modeling.packed import FeatureStore, PackedModel
+from ton_pipeline.modeling.sequences import Ids, Prompt
 from ton_pipeline.prompts import Template
 
-Ids = tuple[int, ...]
 _MARK = "TARGET"
-
-
-@dataclass(frozen=True, eq=False)
-class Prompt:
-    message: str
-    """The user's turn."""
-    text: str
-    """The chat template's output, with one placeholder for each image."""
-    images: tuple[Path, ...]
-    ids: Ids
-    """With each placeholder expanded to the image's tokens."""
-    grids: tuple[Tensor, ...]
-    frame: Frame
 
 
 @dataclass(frozen=True)
@@ -75,13 +63,18 @@ class Prompter:
             raise TonError(f"model: {folder} is not a vision-language model with a chat template. Choose one that is.")
         self.tokenizer = self.processor.tokenizer
         self.family = family_of(self.config)
-        self.image_options = self.family.limit_images(self.processor, self.config, limits) if self.family else {}
+        self.image_options = (
+            self.family.limit_images(self.processor, self.config, limits.min_pixels, limits.max_pixels)
+            if self.family
+            else {}
+        )
         self.coordinates = (
             (self.family.coordinates if self.family else "unit") if coordinates == "auto" else coordinates
         )
         self.context: int = self.config.get_text_config().max_position_embeddings
         self.image_id: int = self.config.image_token_id
         self._slots: dict[tuple[int, int], tuple[Ids, Tensor | None]] = {}
+        self._pixels = functools.lru_cache(maxsize=32)(self._read_pixels)
         control = [t.content for t in self.tokenizer.added_tokens_decoder.values() if t.special]
         self.control = re.compile("|".join(re.escape(token) for token in control if not TAG.fullmatch(token)))
         self._lead, self._end = self._assistant_turn()
@@ -118,8 +111,10 @@ class Prompter:
     def target(self, completion: str) -> Ids:
         return self.encode(self.target_text(completion))
 
-    def pixels(self, image: Pillow.Image) -> dict[str, Tensor]:
-        return dict(self.processor.image_processor(images=[[image]], return_tensors="pt"))
+    def packed(self, model: Any, cache: FeatureStore | None = None) -> PackedModel:
+        """The model on the fast path, which only a known family has."""
+        assert self.family
+        return PackedModel(model, self.family, self.end_ids, self._pixels, cache)
 
     def refuse_control_tokens(self, text: str, example: Example) -> None:
         if found := self.control.search(text):
@@ -139,6 +134,10 @@ class Prompter:
         leaves_blank = re.compile(re.escape(unwritten) + r"(\s+$|\s*<)")
         blank = {token for token, text in enumerate(texts) if leaves_blank.match(text)} | self.end_ids
         return Forcing(opening, tuple(sorted(blank)), skip, slice(len(opening), closed))
+
+    def _read_pixels(self, image: Path) -> dict[str, Tensor]:
+        with Pillow.open(image) as opened:
+            return dict(self.processor.image_processor(images=[[opened]], return_tensors="pt"))
 
     def _render(self, message: str, images: int, reply: str | None = None) -> str:
         turns = [{"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": message}]}]

@@ -10,7 +10,7 @@ from ton_pipeline import machine
 from ton_pipeline.dataset.reading import watched_files
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.loading import Experiment, load_experiments
-from ton_pipeline.experiment.schema import PRICES, Report, Settings
+from ton_pipeline.experiment.schema import MICRO_BATCH_KEYS, PRICES, Report, Settings
 from ton_pipeline.hashing import digest, file_digest
 from ton_pipeline.pipeline.stages import STAGES
 from ton_pipeline.plugins import is_plugin, plugin_file
@@ -56,12 +56,14 @@ class Plan:
         return digest(assets, self.broken, [report.model_dump() for report in self.reports.values()])[:12]
 
 
-def plan_project(project: Project) -> Plan:
-    """A broken file leaves the others usable."""
+def plan_project(
+    project: Project, files: dict[str, Path] | None = None, adjust: Callable[[Experiment], Experiment] | None = None
+) -> Plan:
+    """A broken file leaves the others usable. `files` and `adjust` make a plan of what is not to be run."""
     plan = Plan(project, {}, {}, {})
-    for name, file in project.experiments().items():
+    for name, file in (files or project.experiments()).items():
         try:
-            experiments = load_experiments(project, file)
+            experiments = [adjust(each) if adjust else each for each in load_experiments(project, file)]
             nodes = _nodes(project, file, experiments)
             for clash in {node.experiment for node in nodes} & {node.experiment for node in plan.all_nodes()}:
                 raise TonError(f"{file.name}: another file defines the experiment `{clash}` too. Rename one.")
@@ -161,13 +163,9 @@ class _Planner:
         }
         gains = add("gains", training | measuring, parents, [*prompt, *self._kinds, *settings.grpo.rewards])
         gains.placement["batch_size"] = settings.evaluate.batch_size
-        replaying = {
-            "grpo": {key: grpo[key] for key in PRICES},
-            "choice": settings.choice.model_dump(exclude={"examples", "examples_per_pass"}),
-        }
-        choice: Node = add("choice", training | replaying, {**parents, "gains": gains}, prompt)
-        choice.placement["examples_per_pass"] = settings.choice.examples_per_pass
-        choice.placement["execution"] |= {"devices": 1, "strategy": "ddp"}  # it is short, and its adapter small
+        prices = {"grpo": {key: grpo[key] for key in PRICES}}
+        choice: Node = add("choice", training | prices, {**parents, "gains": gains}, prompt)
+        choice.placement["execution"] |= {"devices": 1, "strategy": "ddp"}
         return choice
 
     def _base_model(self, settings: Settings) -> dict[str, Any]:
@@ -201,9 +199,11 @@ class _Planner:
         name = self.experiment.name
         numbered = settings and seed is not None and len(settings.seeds) > 1
         asset = "/".join(filter(None, [name, arm, f"seed-{seed}" if numbered else None, stage]))
-        placement = {"asset": asset}
+        placement: dict[str, Any] = {"asset": asset}
         if settings and STAGES[stage].uses_model:
             placement |= self._placement(settings)
+        if settings and stage in MICRO_BATCH_KEYS:  # the default stays in the parameters, so no key depends on the card
+            placement["fit_micro_batch"] = MICRO_BATCH_KEYS[stage] not in getattr(settings, stage).model_fields_set
         return self._nodes.setdefault(asset, Node(name, arm, seed, asset, stage, params, parents, placement))
 
     def _placement(self, settings: Settings) -> dict[str, Any]:

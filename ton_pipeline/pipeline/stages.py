@@ -59,7 +59,7 @@ STAGES = {
         "ton_pipeline.choice.stage",
         1,
         True,
-        "The model after GRPO, trained to think where that is worth its price. Its checkpoint is named `grpo`.",
+        "The model after GRPO, edited to think where that is worth its price. Its checkpoint is named `grpo`.",
         trains=True,
     ),
     "predictions": Stage(

@@ -76,8 +76,6 @@ def _shortened(node: Node, nodes: list[Node], examples: list[Example]) -> dict[s
         params["evaluate"]["timed"] = 0
     elif node.stage in ("sft", "grpo"):
         params[node.stage] |= {"steps": STEPS} | ({"min_format_rate": 0} if node.stage == "grpo" else {})
-    elif node.stage == "choice":
-        params["choice"]["steps"] = STEPS
     return params
 
 
@@ -88,9 +86,8 @@ def _units(node: Node, examples: list[Example]) -> float:
         return sum(not example.thought for example in training)
     if node.stage == "pass_rates":
         return len(training)
-    if node.stage == "gains":
-        validation = sum(example.split == "validation" for example in examples)
-        return float(sum(min(count, node.params["choice"]["examples"]) for count in (len(training), validation)))
+    if node.stage in ("gains", "choice"):
+        return float(min(len(training), node.parents.get("gains", node).params["choice"]["examples"]))
     if node.stage == "predictions":
         return len(held_out(examples, node.params["evaluate"]["splits"]))
     settings = node.params[node.stage]

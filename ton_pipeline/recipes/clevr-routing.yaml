@@ -8,5 +8,5 @@ parts:
     evaluate: {checkpoints: [grpo]}
     report: {baseline: all-thoughts}
     arms:
-      routed: {grpo: {think_price: 0.1}, choice: {examples: 240, steps: 40}}
+      routed: {grpo: {think_price: 0.1}, choice: {}}
       all-thoughts: {corpus: {dropout: 0}, evaluate: {modes: [auto]}}

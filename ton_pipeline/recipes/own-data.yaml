@@ -1,4 +1,4 @@
-# Your own table of images on one GPU, with always-think and never-think arms to compare against.
+# Your own table of images on one GPU of 24 GB, with always-think and never-think arms to compare against.
 
 # Apache-2.0, unlike the paper's Qwen2.5-VL-3B, whose licence is for research only. It has a fast path here, and its
 # chat template leaves the think block alone. On a CPU, try HuggingFaceTB/SmolVLM-256M-Instruct.
@@ -20,7 +20,7 @@ dataset:
 
 corpus:
   dropout: 0.5
-sft: {epochs: 2, batch_size: 16, examples_per_pass: 4}
+sft: {epochs: 2, batch_size: 16}
 grpo: {steps: 100, prompts_per_step: 8, generations: 8, max_tokens: 384}
 evaluate: {max_tokens: 384}
 report: {baseline: always-think, margin: 0.05}  # the loss of accuracy that you accept
@@ -29,6 +29,6 @@ arms:
   routed:
     # It learns to think where that gains over 10 points of accuracy. `token_price` or `token_budget` count tokens.
     grpo: {think_price: 0.1}
-    choice: {examples_per_pass: 4}
+    choice: {}
   always-think: {corpus: {dropout: 0}}
   never-think: {corpus: {dropout: 1}}

@@ -1,8 +1,9 @@
-# The paper's geometry experiment: GeoQA without its choices. It needs a large GPU.
+# The paper's geometry experiment: GeoQA without its choices. It fits 8 GPUs of 80 GB.
 model: Qwen/Qwen2.5-VL-3B-Instruct  # or Qwen/Qwen2.5-VL-7B-Instruct
 image: {min_pixels: 3136, max_pixels: 501760}
 tuning: {method: full, vision: true}
 seeds: [0]
+execution: {devices: 8, strategy: fsdp}
 
 dataset:
   source: hub
@@ -14,8 +15,8 @@ dataset:
 
 thoughts: {max_tokens: 1024}
 corpus: {dropout: 0.5}
-sft: {epochs: 2, batch_size: 64, examples_per_pass: 4, learning_rate: 0.00001, max_tokens: 2048}
-grpo: {steps: 300, prompts_per_step: 14, generations: 4, learning_rate: 0.000001, beta: 0.04, max_tokens: 2048}
+sft: {epochs: 2, batch_size: 64, learning_rate: 0.00001, max_tokens: 2048}
+grpo: {steps: 300, prompts_per_step: 16, generations: 4, learning_rate: 0.000001, beta: 0.04, max_tokens: 2048}
 # The paper's table says that it tests on the test set, and its appendix on the training subset.
 evaluate: {splits: [test, train], max_tokens: 1024}
 

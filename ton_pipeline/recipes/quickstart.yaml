@@ -6,14 +6,14 @@ image: {max_pixels: 65536}  # 256 px
 dataset:
   source: scenes
   task: receipts
-  scenes: 900
-  fractions: {validation: 0.11, test: 0.26}
-  limit: {train: 480, validation: 80, test: 200}
+  scenes: 820
+  fractions: {validation: 0.08, test: 0.3}
+  limit: {train: 440, validation: 48, test: 200}
 thoughts: {max_tokens: 48}
 
 corpus:
   dropout: 0.5
-sft: {steps: 90, batch_size: 8, learning_rate: 0.001}
+sft: {steps: 100, batch_size: 8, learning_rate: 0.001}
 grpo:
   steps: 12
   prompts_per_step: 4
@@ -21,9 +21,9 @@ grpo:
   learning_rate: 0.00003
   beta: 0
   max_tokens: 64
-evaluate: {max_tokens: 64, batch_size: 64, timed: 4}
+evaluate: {max_tokens: 64, checkpoints: [sft, grpo], batch_size: 64, timed: 4}
 
 arms:
   routed:
     grpo: {think_price: 0.1}  # a thought must gain 10 points of accuracy to be worth it
-    choice: {examples: 160, steps: 40}
+    choice: {examples: 192}

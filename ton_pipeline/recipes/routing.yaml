@@ -22,7 +22,7 @@ evaluate: {max_tokens: 64, checkpoints: [grpo], timed: 0}
 report: {baseline: always-think}
 
 arms:
-  routed: {seeds: [0, 1, 2], grpo: {think_price: 0.1}, choice: {examples: 160, steps: 40}}
+  routed: {seeds: [0, 1, 2], grpo: {think_price: 0.1}, choice: {}}
   always-think: {seeds: [0, 1, 2], corpus: {dropout: 0}, evaluate: {modes: [auto]}}
   never-think: {seeds: [0, 1, 2], corpus: {dropout: 1}, evaluate: {modes: [auto]}}
   ton: {}

@@ -20,4 +20,4 @@ grpo:
 evaluate: {max_tokens: 72, checkpoints: [grpo], timed: 0}
 
 arms:
-  routed: {grpo: {think_price: 0.25}, choice: {examples: 160, steps: 40}}
+  routed: {grpo: {think_price: 0.25}, choice: {examples: 256}}

@@ -23,8 +23,8 @@ evaluate: {max_tokens: 320, checkpoints: [grpo], splits: [test], batch_size: 64,
 
 arms:
   routed:
-    grpo: {token_price: 0.001}  # a thought of 100 tokens must gain 10 points of accuracy
-    choice: {examples: 448, steps: 50}
+    grpo: {token_price: 0.002}  # a thought of 100 tokens must gain 20 points of accuracy
+    choice: {}
     evaluate: {checkpoints: [base, grpo]}
   always-think: {corpus: {dropout: 0}, evaluate: {modes: [auto]}}
   never-think: {corpus: {dropout: 1}, evaluate: {modes: [auto]}}

@@ -47,7 +47,7 @@ def export(project: Project, predictions: Node, folder: Path) -> None:
         results=rows_of(project, "skip_stats", run),
         thresholds=thresholds,
         image_options=json.dumps(prompter.image_options),
-        suits_vllm=not prompter.family or prompter.family.suits_vllm(prompter.config, settings.image),
+        suits_vllm=not prompter.family or prompter.family.suits_vllm(prompter.config, settings.image.max_pixels),
     )
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:

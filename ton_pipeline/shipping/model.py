@@ -12,13 +12,12 @@ from ton_pipeline.answers.completion import read_completion
 from ton_pipeline.answers.points import Frame
 from ton_pipeline.dataset.examples import Example, image_path
 from ton_pipeline.dataset.images import BadImageError, store_image
-from ton_pipeline.engines.embedded import EmbeddedEngine
-from ton_pipeline.engines.interface import Engine, Request
 from ton_pipeline.engines.plain import PlainEngine
 from ton_pipeline.errors import TonError, suggest
+from ton_pipeline.modeling.decoding import EmbeddedEngine
+from ton_pipeline.modeling.sequences import Engine, Prompt, Request
 from ton_pipeline.models.loading import device
-from ton_pipeline.models.packed import PackedModel
-from ton_pipeline.models.prompter import Prompt, Prompter
+from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.project import Project
 from ton_pipeline.shipping.settings import ExportSettings, fill
 
@@ -52,7 +51,7 @@ class Model:
         model.to(device()).eval().requires_grad_(False)
         self._engine: Engine = PlainEngine(model, prompter)
         if prompter.family:
-            self._engine = EmbeddedEngine(PackedModel(model, prompter, None))
+            self._engine = EmbeddedEngine(prompter.packed(model))
 
     def ask(
         self, image: Picture | list[Picture], question: str, mode: str = "auto", threshold: float | None = None

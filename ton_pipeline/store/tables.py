@@ -54,7 +54,6 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
     },
     "gains": {
         "example_id": _TEXT,
-        "held_out": _FLAG,
         "think_completion": _TEXT,
         "think_reward": _REAL,
         "think_correct": _FLAG,

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.dataset.examples import Example, training_examples
-from ton_pipeline.engines.interface import Engine, Request
 from ton_pipeline.engines.opening import Room, open_engine
 from ton_pipeline.engines.server import TeacherEngine
 from ton_pipeline.errors import TonError
@@ -16,9 +15,10 @@ from ton_pipeline.experiment.placement import Server
 from ton_pipeline.experiment.schema import Scoring, Thoughts
 from ton_pipeline.hashing import digest, seed_of
 from ton_pipeline.job import Figures, Job
+from ton_pipeline.modeling.sequences import Engine, Prompt, Request
 from ton_pipeline.models.fit import answer_tokens, refuse_later_failures
 from ton_pipeline.models.loading import ModelSource
-from ton_pipeline.models.prompter import Prompt, Prompter
+from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.prompts import template
 from ton_pipeline.store.tables import Record, write_table
 from ton_pipeline.thoughts.quality import fault_of

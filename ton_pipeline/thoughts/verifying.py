@@ -4,7 +4,7 @@ import functools
 
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.dataset.examples import Example
-from ton_pipeline.engines.interface import Engine, Request
+from ton_pipeline.modeling.sequences import Engine, Request
 from ton_pipeline.models.fit import answer_tokens
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.prompts import conclusion_prompt

@@ -6,13 +6,12 @@ from statistics import fmean, stdev
 
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.dataset.examples import Example
-from ton_pipeline.engines.interface import Generation
 from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.schema import Grpo
-from ton_pipeline.models.prompter import Ids, Prompt, Prompter
+from ton_pipeline.modeling.sequences import Generation, Ids, Prompt
+from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.store.tables import Record
 from ton_pipeline.training.rewards import Reward
-from ton_pipeline.training.routing import group_modes
 
 
 @dataclass(frozen=True)
@@ -22,27 +21,39 @@ class Task:
 
 
 @dataclass(frozen=True)
+class Rollout:
+    ids: Ids
+    reward: float
+    mode: str
+    forced: int
+    """How many of its first tokens the mode forced."""
+    engine_log_probs: tuple[float, ...]
+    """Of its sampled tokens, as another engine than the trainer computed them. Otherwise empty."""
+
+
+@dataclass(frozen=True)
 class Group:
     prompt: Prompt
-    completions: list[Ids]
-    rewards: list[float]
-    sampled_log_probs: list[tuple[float, ...]]
-    """As another engine than the trainer computed them. Otherwise empty."""
-    forced: list[int] | None = None
-    """In a routed group, how many tokens of each completion were forced. Its thoughts come first, then its skips."""
+    rollouts: list[Rollout]
+
+    def rewards(self, mode: str | None = None) -> list[float]:
+        return [rollout.reward for rollout in self.rollouts if mode in (None, rollout.mode)]
 
     def advantages(self, *, scaled: bool) -> list[float]:
-        """In a routed group a completion competes within its own mode, and the choice of mode has its own loss."""
-        if self.forced is None:
-            return _standardised(self.rewards, scaled)
-        half = len(self.rewards) // 2
-        return _standardised(self.rewards[:half], scaled) + _standardised(self.rewards[half:], scaled)
+        """A completion competes within its own mode. The choice of mode has its own loss."""
+        modes = {rollout.mode for rollout in self.rollouts}
+        pending = {mode: iter(_standardised(self.rewards(mode), scaled)) for mode in modes}
+        return [next(pending[rollout.mode]) for rollout in self.rollouts]
 
     @property
     def gain(self) -> float:
         """What thinking earned over skipping in a routed group, after its price."""
-        half = len(self.rewards) // 2
-        return fmean(self.rewards[:half]) - fmean(self.rewards[half:])
+        return fmean(self.rewards("think")) - fmean(self.rewards("skip"))
+
+
+def group_modes(size: int, *, routed: bool) -> list[str]:
+    """Under the routed objective, which is not the paper's, each group tries both modes."""
+    return ["think"] * (size // 2) + ["skip"] * (size // 2) if routed else ["auto"] * size
 
 
 def _standardised(rewards: list[float], scaled: bool) -> list[float]:
@@ -64,20 +75,19 @@ class Judge:
         price, size = self.settings.think_price, len(generations)
         modes = group_modes(size, routed=price is not None)
         records = [{"step": step, "mode": m, **self._rollout(task, g)} for m, g in zip(modes, generations, strict=True)]
-        forced = None
-        if price is not None:
-            forcing = self.prompter.forcing
-            forced, p_skip = (
-                [len(forcing.steer(mode)[0]) for mode in modes],
-                forcing.p_skip(generations[-1].forced_log_probs),
-            )
+        forcing = self.prompter.forcing if price is not None else None
+        if forcing and price is not None:
+            p_skip = forcing.p_skip(generations[modes.index("skip")].forced_log_probs)
             for record in records:
                 thinks = record["mode"] == "think"
                 record["reward"] -= price * thinks
                 record["weight"] = 2 * (1 - p_skip if thinks else p_skip)
         self._groups.append(records)
-        rewards = [record["reward"] for record in records]
-        return Group(task.prompt, [g.ids for g in generations], rewards, [g.log_probs for g in generations], forced)
+        rollouts = [
+            Rollout(g.ids, record["reward"], mode, len(forcing.steer(mode)[0]) if forcing else 0, g.log_probs)
+            for g, record, mode in zip(generations, records, modes, strict=True)
+        ]
+        return Group(task.prompt, rollouts)
 
     def _rollout(self, task: Task, generation: Generation) -> Record:
         text = self.prompter.decode(generation.ids)

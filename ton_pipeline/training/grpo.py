@@ -8,7 +8,6 @@ from trl import GRPOConfig
 
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.dataset.examples import training_examples
-from ton_pipeline.engines.opening import Room
 from ton_pipeline.errors import TonError
 from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.schema import Grpo, Scoring, Tuning
@@ -28,7 +27,7 @@ from ton_pipeline.training.stock import stock_grpo_trainer
 
 def run(job: Job) -> Figures:
     settings, tuning, source = job.section(Grpo), job.section(Tuning), ModelSource(job)
-    args, start = grpo_config(settings, setup.join(job)), "sft" if "sft" in job.inputs else "base"
+    shared, start = setup.join(job), "sft" if "sft" in job.inputs else "base"
     fit.refuse_later_failures(source)
     if settings.think_price is not None and not source.prompter.family:
         family = source.prompter.config.model_type
@@ -37,6 +36,9 @@ def run(job: Job) -> Figures:
     _refuse_hopeless(job, settings, len(tasks))
     if settings.think_price is not None and settings.max_tokens <= len(source.prompter.forcing.skip):
         raise TonError("grpo.max_tokens leaves no room for an answer after a skip. Raise it.")
+    prompts = [task.prompt for task in tasks]
+    settings.prompts_per_pass = setup.micro_batch("grpo", source, prompts, settings.prompts_per_pass)
+    args = grpo_config(settings, shared)
     checkpoints, size = Checkpoints(job), settings.prompts_per_step
     order = setup.schedule(len(tasks), settings.steps, size, args.seed)[checkpoints.step * size :]
     scorer = Scorer(job.project, job.section(Scoring).tolerance)
@@ -46,14 +48,13 @@ def run(job: Job) -> Figures:
     with ExitStack() as stack:
         if source.prompter.family:
             packed = source.packed(model, start, train_vision=tuning.vision)
-            room = Room.of((task.prompt for task in tasks), settings.max_tokens)
-            engine = stack.enter_context(sampler(source, start, model, packed, room))
+            engine = stack.enter_context(sampler(source, start, model, packed, prompts))
             options = {
                 "sharded": setup.shards(job),
                 "routed": settings.think_price is not None,
                 "trains_choice": _trains_choice(job),
             }
-            trainer = PackedGrpoTrainer(model, packed, engine, tasks, order, args, judge, **options)
+            trainer = PackedGrpoTrainer(model, packed, source.prompter, engine, tasks, order, args, judge, **options)
         else:
             trainer = stock_grpo_trainer(model, source.prompter, tasks, order, args, judge)
         setup.train_and_save(trainer, source, checkpoints, "grpo", judge.end_step)

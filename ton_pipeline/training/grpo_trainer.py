@@ -1,10 +1,10 @@
 """TRL's GRPO trainer, with each image, prompt and distinct token computed once.
 
-TRL keeps the optimizer loop and the loss. This class makes the rollouts and supplies the log-probabilities.
+TRL keeps the optimizer loop and the reference model. This class makes the rollouts and computes the loss.
 """
 
-import math
 from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -14,11 +14,12 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
-from ton_pipeline.engines.interface import Engine, Generation, Request
 from ton_pipeline.hashing import seed_of
-from ton_pipeline.models.packed import PackedModel
-from ton_pipeline.training.groups import Group, Task
-from ton_pipeline.training.routing import decision_loss, group_modes
+from ton_pipeline.modeling import losses
+from ton_pipeline.modeling.packed import PackedModel
+from ton_pipeline.modeling.sequences import Engine, Generation, Request
+from ton_pipeline.models.prompter import Prompter
+from ton_pipeline.training.groups import Group, Rollout, Task, group_modes
 from ton_pipeline.training.weights import shard
 
 
@@ -31,6 +32,7 @@ class PackedGrpoTrainer(GRPOTrainer):
         self,
         model: Any,
         packed: PackedModel,
+        prompter: Prompter,
         engine: Engine,
         tasks: Sequence[Task],
         order: list[int],
@@ -50,15 +52,16 @@ class PackedGrpoTrainer(GRPOTrainer):
         # TRL builds a full-tuning reference with the policy's attention, so that too is ours.
         places = args.max_steps * args.generation_batch_size // args.num_generations
         dataset = Dataset.from_dict({"place": range(places - len(order), places), "row": order})
-        super().__init__(model, _unused_reward, args, train_dataset=dataset, processing_class=packed.prompter.processor)
+        super().__init__(model, _unused_reward, args, train_dataset=dataset, processing_class=prompter.processor)
         self.packed, self.engine, self.tasks, self.judge = packed, engine, tasks, judge
         self._modes = group_modes(self.num_generations, routed=routed)
         self._trains_choice = routed and trains_choice
         self._passes: list[list[Group]] = []
+        self._forcing = prompter.forcing
+        self._kl: list[float] = []
         self._reference = None
         if self.ref_model is not None:
-            self._reference = PackedModel(self.accelerator.unwrap_model(self.ref_model), packed.prompter, packed.cache)
-            self._reference.pixels = packed.pixels
+            self._reference = prompter.packed(self.accelerator.unwrap_model(self.ref_model), packed.cache)
             if sharded:
                 shard(self._reference)
 
@@ -72,9 +75,8 @@ class PackedGrpoTrainer(GRPOTrainer):
 
     def _roll_out(self, batch: list[dict[str, int]]) -> list[Group]:
         size, tasks = self.num_generations, [self.tasks[item["row"]] for item in batch]
-        steer = self.packed.prompter.forcing.steer
         requests = [
-            Request(task.prompt, seed_of(self.args.seed, item["place"], sample), *steer(mode))
+            Request(task.prompt, seed_of(self.args.seed, item["place"], sample), *self._forcing.steer(mode))
             for task, item in zip(tasks, batch, strict=True)
             for sample, mode in enumerate(self._modes)
         ]
@@ -89,45 +91,39 @@ class PackedGrpoTrainer(GRPOTrainer):
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         groups: list[Group] = inputs
-        device = self.accelerator.device
-        completions = [torch.tensor(ids) for group in groups for ids in group.completions]
-        ids_BC = pad_sequence(completions, batch_first=True).to(device)
-        mask_BC = pad_sequence([torch.ones_like(ids) for ids in completions], batch_first=True).to(device)
-        batch = {
-            "prompt_ids": ids_BC[:, :0],
-            "prompt_mask": mask_BC[:, :0],
-            "completion_ids": ids_BC,
-            "completion_mask": mask_BC,
-            "advantages": torch.tensor(self._advantages(groups), device=device),
-        }
-        self.use_vllm = bool(groups[0].sampled_log_probs[0])  # turns on the importance correction in TRL's loss
-        if self.use_vllm:
-            rows = zip(completions, (row for group in groups for row in group.sampled_log_probs), strict=True)
-            sampled = [torch.tensor([math.nan] * (len(ids) - len(row)) + list(row)) for ids, row in rows]  # NaN: forced
-            batch["sampling_per_token_logps"] = pad_sequence(sampled, batch_first=True).to(device)
-        if self.beta:
-            batch["ref_per_token_logps"] = self._reference_log_probs(groups)
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        reference_BC = self._reference_log_probs(groups) if self.beta else None
         log_probs_BC = self._log_probs(self.packed, model, groups)
-        if forced := [count for group in groups for count in group.forced or ()]:
-            free_BC = mask_BC * (torch.arange(mask_BC.shape[1]) >= torch.tensor(forced)[:, None]).to(device)
-            # TRL averages over the tokens that it keeps. A skip's few would then outweigh a thought's.
-            batch |= {"tool_mask": free_BC, "advantages": batch["advantages"] * free_BC.sum(-1) / mask_BC.sum(-1)}
-        loss = self._compute_loss(lambda: log_probs_BC, batch)
-        del self._metrics["train"]["entropy"]  # it was not computed
-        if not self._trains_choice:
-            return loss
-        skips_GC = log_probs_BC[self.num_generations - 1 :: self.num_generations]
-        log_p_skip_G = skips_GC[:, self.packed.prompter.forcing.decision].sum(-1)
-        choice = decision_loss(log_p_skip_G, log_p_skip_G.new_tensor([group.gain for group in groups]))
-        return loss + choice / self.current_gradient_accumulation_steps
+        length_B = log_probs_BC.new_tensor([len(rollout.ids) for rollout in rollouts])
+        forced_B = log_probs_BC.new_tensor([rollout.forced for rollout in rollouts])
+        place_C = torch.arange(log_probs_BC.shape[1], device=log_probs_BC.device)
+        sampled_BC = (forced_B[:, None] <= place_C) & (place_C < length_B[:, None])
+
+        token_loss_BC = losses.policy_loss(log_probs_BC, log_probs_BC.new_tensor(self._advantages(groups)))
+        if any(rollout.engine_log_probs for rollout in rollouts):
+            engine_BC, most = _engine_log_probs(rollouts, log_probs_BC), self.args.vllm_importance_sampling_clip_max
+            token_loss_BC = token_loss_BC * losses.importance_weights(log_probs_BC, engine_BC, most)
+        if reference_BC is not None:
+            kl_BC = losses.kl_penalty(log_probs_BC, reference_BC)
+            if self.args.use_bias_correction_kl:
+                kl_BC = kl_BC * losses.probability_ratio(log_probs_BC)
+            token_loss_BC = token_loss_BC + self.beta * kl_BC
+            total, count = self.accelerator.reduce(torch.stack([kl_BC.detach()[sampled_BC].sum(), sampled_BC.sum()]))
+            self._kl.append(float(total / count.clamp(min=1)))
+        if self.args.loss_type == "dr_grpo":
+            length_B = torch.full_like(length_B, self.max_completion_length)
+        loss = losses.grpo_loss(token_loss_BC, sampled_BC, length_B)
+        if self._trains_choice:
+            log_p_skip_G = log_probs_BC[_first_skips(groups), self._forcing.decision].sum(-1)
+            loss = loss + losses.choice_loss(log_p_skip_G, log_p_skip_G.new_tensor([group.gain for group in groups]))
+        return loss / self.current_gradient_accumulation_steps
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        passes, self._kl = self._kl, []
+        super().log(logs | ({"kl": fmean(passes)} if passes else {}), start_time)
 
     def _advantages(self, groups: list[Group]) -> list[float]:
         return [value for group in groups for value in group.advantages(scaled=self.scale_rewards == "group")]
-
-    def _get_per_token_logps_and_entropies(self, model: Any, *_: Any, **__: Any) -> tuple[Tensor, Tensor, None]:
-        """`model` is the scorer that `compute_loss` hands to TRL's loss."""
-        log_probs_BC = model()
-        return log_probs_BC, torch.zeros_like(log_probs_BC), None
 
     @torch.no_grad()
     def _reference_log_probs(self, groups: list[Group]) -> Tensor:
@@ -139,10 +135,10 @@ class PackedGrpoTrainer(GRPOTrainer):
 
     def _log_probs(self, packed: PackedModel, wrapped: Any, groups: list[Group]) -> Tensor:
         """[B, C]. Without a KL term a row with no advantage has no gradient: it gets zeros, and counts in the mean."""
-        rows = [(group.prompt, ids) for group in groups for ids in group.completions]
+        rows = [(group.prompt, rollout.ids) for group in groups for rollout in group.rollouts]
         needed = [bool(self.beta or advantage) for advantage in self._advantages(groups)]
-        if self._trains_choice:  # each group's last skip gives the probability of the choice
-            needed[self.num_generations - 1 :: self.num_generations] = [True] * len(groups)
+        for row in _first_skips(groups) if self._trains_choice else ():
+            needed[row] = True
         needed[0] = needed[0] or not any(needed)  # the backward pass needs something to run through
         with self.accelerator.autocast():
             scored = packed.log_probs(
@@ -153,3 +149,18 @@ class PackedGrpoTrainer(GRPOTrainer):
             next(pending) if keep else scored[0].new_zeros(len(row[1])) for row, keep in zip(rows, needed, strict=True)
         ]
         return pad_sequence(filled, batch_first=True)
+
+
+def _first_skips(groups: list[Group]) -> list[int]:
+    """The row of each group's first forced skip, which gives the probability of the choice."""
+    size = len(groups[0].rollouts)
+    return [size * n + [rollout.mode for rollout in group.rollouts].index("skip") for n, group in enumerate(groups)]
+
+
+def _engine_log_probs(rollouts: list[Rollout], log_probs_BC: Tensor) -> Tensor:
+    """An engine scores a completion's last tokens. The trainer's own values stand in for the others."""
+    engine_BC = log_probs_BC.detach().clone()
+    for engine_C, rollout in zip(engine_BC, rollouts, strict=True):
+        end = len(rollout.ids)
+        engine_C[end - len(rollout.engine_log_probs) : end] = engine_C.new_tensor(rollout.engine_log_probs)
+    return engine_BC

@@ -17,6 +17,9 @@ from ton_pipeline.hashing import seed_of
 from ton_pipeline.job import Job
 from ton_pipeline.store.files import replacing
 
+WORK_PER_SAVE = 20
+"""Unless the user sets an interval, saving takes at most a twentieth of the time, however large the model is."""
+
 
 class Checkpoints(TrainerCallback):
     def __init__(self, job: Job) -> None:
@@ -26,6 +29,7 @@ class Checkpoints(TrainerCallback):
         """The steps that are done. The trainer is to be given the examples of the others only."""
         self.records: dict[str, list[Any]] = self._saved.get("records", {"steps": [], "rollouts": []})
         self.trainer: Any = None
+        self._interval = job.placed(Execution).checkpoint_seconds
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._saved:
@@ -40,10 +44,13 @@ class Checkpoints(TrainerCallback):
         set_seed(seed_of(args.seed, state.global_step, ranks.own()))
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        due = time.monotonic() - self._since >= self.job.placed(Execution).checkpoint_seconds
+        due = time.monotonic() - self._since >= self._interval
         if state.global_step < state.max_steps and ranks.gather(due)[0]:
+            start = time.monotonic()
             self._save(state.global_step)
             self._since = time.monotonic()
+            if (asked := self.job.placed(Execution).checkpoint_seconds) == Execution().checkpoint_seconds:
+                self._interval = max(asked, WORK_PER_SAVE * (self._since - start))
 
     def _trained(self) -> dict[str, torch.Tensor]:
         return {name: weight for name, weight in self.trainer.model.named_parameters() if weight.requires_grad}

@@ -9,25 +9,28 @@ from typing import Any
 
 import torch
 
-from ton_pipeline.engines.embedded import EmbeddedEngine
-from ton_pipeline.engines.interface import Engine, Generation, Request
 from ton_pipeline.engines.opening import Room, vllm_engine
 from ton_pipeline.engines.server import ServerEngine
 from ton_pipeline.engines.vllm_offline import VllmEngine
 from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.placement import Server, Vllm
-from ton_pipeline.experiment.schema import Tuning
+from ton_pipeline.experiment.schema import Grpo, Tuning
+from ton_pipeline.modeling.decoding import EmbeddedEngine
+from ton_pipeline.modeling.packed import PackedModel
+from ton_pipeline.modeling.sequences import Engine, Generation, Prompt, Request
+from ton_pipeline.models import sizing
 from ton_pipeline.models.loading import ModelSource
-from ton_pipeline.models.packed import PackedModel
 from ton_pipeline.training import setup
 from ton_pipeline.training.weights import save_weights, whole_weights
 
-BESIDE_A_TRAINER = 0.3
-"""vLLM's default share of a GPU that also trains."""
+CPU_SHARE = 0.3
+"""vLLM's share of main memory, beside a trainer."""
 
 
 @contextmanager
-def sampler(source: ModelSource, start: str, model: Any, packed: PackedModel, room: Room) -> Iterator[Engine]:
+def sampler(
+    source: ModelSource, start: str, model: Any, packed: PackedModel, prompts: list[Prompt]
+) -> Iterator[Engine]:
     job, tuning = source.job, source.job.section(Tuning)
     if source.engine == "transformers":
         if setup.shards(job):
@@ -44,8 +47,12 @@ def sampler(source: ModelSource, start: str, model: Any, packed: PackedModel, ro
             engine = ServerEngine(job.placed(Server), source)
         elif ranks.own() % span == 0:
             rank, gpus = tuning.rank if tuning.method == "lora" else 0, [gpu for gpu in own if gpu]
-            engine = vllm_engine(source, source.folder, room, rank, memory=BESIDE_A_TRAINER, gpus=gpus)
-        yield _Elsewhere(model, engine, span, folder, source.dtype)
+            card, room = sizing.card_bytes(), Room.of(prompts, job.section(Grpo).max_tokens)
+            share = sizing.Sizing.on_this_gpu("grpo", source, prompts).vllm_share(card) if card else CPU_SHARE
+            engine = vllm_engine(source, source.folder, room, rank, share_beside_trainer=share, gpus=gpus)
+            engine.sleep()
+        ranks.gather(None)  # no rank takes more of its card while an engine is measuring what is free there
+        yield _Elsewhere(model, engine, span, folder)
     finally:
         if engine:
             engine.close()
@@ -75,18 +82,18 @@ class _OnACopy:
 class _Elsewhere:
     """The weights reach vLLM as files. Of each `span` ranks, the first has the engine and asks for all."""
 
-    def __init__(
-        self, model: Any, engine: ServerEngine | VllmEngine | None, span: int, folder: Path, dtype: torch.dtype
-    ) -> None:
-        self._model, self._engine, self._span, self._folder, self._dtype = model, engine, span, folder, dtype
+    def __init__(self, model: Any, engine: ServerEngine | VllmEngine | None, span: int, folder: Path) -> None:
+        self._model, self._engine, self._span, self._folder = model, engine, span, folder
 
     def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
-        save_weights(self._model, self._folder, self._dtype)
+        save_weights(self._model, self._folder)
+        torch.cuda.empty_cache()  # on every rank, since an engine may span its card
         asked = [request for own in ranks.gather(requests)[ranks.own() : ranks.own() + self._span] for request in own]
         generations = []
         if self._engine:
-            torch.cuda.empty_cache()
+            self._engine.wake()
             self._engine.use(self._folder)
             generations = self._engine.generate(asked, max_tokens, temperature)
+            self._engine.sleep()
         start = ranks.own() * len(requests)
         return [generation for own in ranks.gather(generations) for generation in own][start : start + len(requests)]

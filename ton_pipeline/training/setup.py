@@ -8,6 +8,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import PartialState
 from transformers import PrinterCallback, TrainerCallback
 
@@ -15,6 +16,9 @@ from ton_pipeline.errors import TonError
 from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.placement import Execution
 from ton_pipeline.job import Job
+from ton_pipeline.modeling.optimizer import KahanAdamW
+from ton_pipeline.modeling.sequences import Prompt
+from ton_pipeline.models import sizing
 from ton_pipeline.models.loading import ModelSource, device
 from ton_pipeline.store.tables import Record, write_table
 from ton_pipeline.training.resume import Checkpoints
@@ -62,6 +66,14 @@ def split_batch(size: int, most: int) -> tuple[int, int]:
     return per_pass, share // per_pass
 
 
+def micro_batch(stage: str, source: ModelSource, prompts: list[Prompt], written: int, target_tokens: int = 0) -> int:
+    """`written`, unless the experiment leaves the size to a GPU. Then the most that fit on every rank."""
+    card = sizing.card_bytes()
+    if not card or not source.prompter.family or not source.job.placement.get("fit_micro_batch"):
+        return written
+    return min(ranks.gather(sizing.Sizing.on_this_gpu(stage, source, prompts, target_tokens).micro_batch(card)))
+
+
 def schedule(examples: int, steps: int, per_step: int, seed: int) -> list[int]:
     """The example at each place of the run. Epochs follow each other without a gap, so none drops its last rows."""
     epochs = (random.Random(f"{seed}/{epoch}").sample(range(examples), examples) for epoch in count())
@@ -103,6 +115,10 @@ def train_and_save(
     trainer.remove_callback(PrinterCallback)
     trainer.callback_handler.callbacks.insert(0, StepLog(job, stage, describe, records))
     trainer.add_callback(checkpoints)
+    if any(weight.requires_grad and weight.dtype == torch.bfloat16 for weight in trainer.model.parameters()):
+        args = trainer.args
+        options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        trainer.optimizer_cls_and_kwargs = KahanAdamW, options
     trainer.train()
     save_weights(trainer.model, job.out / "model")
     if ranks.own() == 0:

@@ -10,14 +10,14 @@ from trl import SFTConfig
 from ton_pipeline.answers.completion import read_completion, write_completion
 from ton_pipeline.answers.scoring import answer_in_frame
 from ton_pipeline.dataset.examples import training_examples
-from ton_pipeline.engines.interface import Request
 from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.errors import TonError
 from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.schema import Sft, Tuning
 from ton_pipeline.job import Figures, Job
+from ton_pipeline.modeling.packing import Row
+from ton_pipeline.modeling.sequences import Request
 from ton_pipeline.models.loading import ModelSource
-from ton_pipeline.models.packing import Row
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.prompts import wording_of
 from ton_pipeline.store.tables import Record, read_table, write_table
@@ -33,6 +33,8 @@ def run(job: Job) -> Figures:
     settings, source, shared = job.section(Sft), ModelSource(job), setup.join(job)
     rows, dropped, rejects = training_rows(job, source.prompter)
     steps = settings.steps or math.ceil(settings.epochs * len(rows) / settings.batch_size)
+    prompts, longest = [prompt for prompt, _ in rows], max(len(target) for _, target in rows)
+    settings.examples_per_pass = setup.micro_batch("sft", source, prompts, settings.examples_per_pass, longest)
     records = _train(source, rows, dropped, sft_config(settings, steps, shared))
     if ranks.own():
         return {}
@@ -61,7 +63,7 @@ def _train(source: ModelSource, rows: list[Row], dropped: list[bool], args: SFTC
         packed = source.packed(model, train_vision=tuning.vision)
         if setup.shards(job):
             weights.shard(packed)
-        trainer = PackedSftTrainer(model, packed, rows, remaining, args)
+        trainer = PackedSftTrainer(model, packed, source.prompter, rows, remaining, args)
     else:
         trainer = stock_sft_trainer(model, source.prompter, rows, remaining, args)
     setup.train_and_save(trainer, source, checkpoints, "sft", describe)

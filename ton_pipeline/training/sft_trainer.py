@@ -8,8 +8,9 @@ from datasets import Dataset
 from torch import Tensor
 from trl import SFTConfig, SFTTrainer
 
-from ton_pipeline.models.packed import PackedModel
-from ton_pipeline.models.packing import Row
+from ton_pipeline.modeling.packed import PackedModel
+from ton_pipeline.modeling.packing import Row
+from ton_pipeline.models.prompter import Prompter
 
 
 class PackedSftTrainer(SFTTrainer):
@@ -17,7 +18,15 @@ class PackedSftTrainer(SFTTrainer):
 
     loss_is_scaled_for_ga = True
 
-    def __init__(self, model: Any, packed: PackedModel, rows: Sequence[Row], order: list[int], args: SFTConfig) -> None:
+    def __init__(
+        self,
+        model: Any,
+        packed: PackedModel,
+        prompter: Prompter,
+        rows: Sequence[Row],
+        order: list[int],
+        args: SFTConfig,
+    ) -> None:
         self.packed, self.rows = packed, rows
         args.dataset_kwargs = {"skip_prepare_dataset": True}
         super().__init__(
@@ -25,7 +34,7 @@ class PackedSftTrainer(SFTTrainer):
             args,
             data_collator=self._collate,
             train_dataset=Dataset.from_dict({"row": order}),
-            processing_class=packed.prompter.processor,
+            processing_class=prompter.processor,
         )
 
     def _collate(self, batch: list[dict[str, int]]) -> dict[str, Tensor]:

@@ -7,9 +7,9 @@ from datasets import Dataset
 from PIL import Image as Pillow
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from ton_pipeline.engines.interface import Generation
-from ton_pipeline.models.packing import Row
-from ton_pipeline.models.prompter import Prompt, Prompter
+from ton_pipeline.modeling.packing import Row
+from ton_pipeline.modeling.sequences import Generation, Prompt
+from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.training.groups import Group, Task
 
 
@@ -52,7 +52,7 @@ def stock_grpo_trainer(
             judge(trainer_state.global_step + 1, tasks[row[start]], generations[start : start + size])
             for start in range(0, len(row), size)
         )
-        return [value for group in groups for value in group.rewards]
+        return [value for group in groups for value in group.rewards()]
 
     dataset = _dataset(order, columns)
     return GRPOTrainer(model, reward, args, train_dataset=dataset, processing_class=prompter.processor)

@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from transformers import set_seed
 
 from ton_pipeline.execution import ranks
 from ton_pipeline.experiment.schema import Tuning
+from ton_pipeline.modeling.packed import PackedModel
 from ton_pipeline.models.loading import ModelSource
-from ton_pipeline.models.packed import PackedModel
 
 
 def trainable_model(source: ModelSource, checkpoint: str, tuning: Tuning, seed: int) -> Any:
-    """Whatever is trained is float32: bfloat16 would round most updates away."""
+    """An adapter is float32. Whole weights have the job's precision, and in bfloat16 need `KahanAdamW`."""
     set_seed(seed)
     lora, family = tuning.method == "lora", source.prompter.family
-    model = source.load(checkpoint, dtype=source.dtype if lora else torch.float32, trainable=True)
+    model = source.load(checkpoint, trainable=True)
     if lora and checkpoint == "base":
         targets = family.lora_targets if family else _decoder_layers(model)
         model = get_peft_model(model, LoraConfig(r=tuning.rank, lora_alpha=2 * tuning.rank, target_modules=targets))
@@ -49,7 +49,7 @@ def shard(packed: PackedModel) -> None:
     """
     mesh = init_device_mesh(packed.device.type, (ranks.count(),))
     for unit in (*packed.language_model.layers, packed.model):
-        fully_shard(unit, mesh=mesh)
+        fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32))
     packed.model._is_distributed_loading_by_transformers = True  # tells the trainer not to wrap it again
 
 
@@ -63,14 +63,14 @@ def whole_weights(model: Any) -> dict[str, torch.Tensor]:
     return dict(model.named_parameters())
 
 
-def save_weights(model: Any, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+def save_weights(model: Any, folder: Path) -> None:
     """Every rank takes part, and the first writes."""
     if hasattr(model, "peft_config"):
         if ranks.own() == 0:
             model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
             (folder / "README.md").unlink(missing_ok=True)
     else:
-        state = {name: ranks.for_saving(weight.to(dtype)) for name, weight in whole_weights(model).items()}
+        state = {name: ranks.for_saving(weight) for name, weight in whole_weights(model).items()}
         if ranks.own() == 0:
             model.save_pretrained(folder, state_dict=state)
     ranks.gather(None)

@@ -3,7 +3,7 @@ tables:
   examples: One row for each example, with its source's own columns.
   rejects: Rows and examples that a stage set aside.
   thoughts: The thought of each training example, before dropout.
-  training_steps: One row for each optimizer step of SFT, GRPO and the choice stage.
+  training_steps: One row for each optimizer step of SFT and GRPO.
   rollouts: Every completion that GRPO sampled.
   predictions: Each checkpoint's greedy completion for each held-out example and mode, scored.
   artifacts: The lineage of every output that the other tables were built from.
@@ -47,7 +47,7 @@ columns:
   step: The optimizer step, from 1.
   loss: The training loss.
   reward: Format plus outcome, plus any bonus, less the price of a thought.
-  kl: The KL estimate against the model that the stage started from. NULL where beta is 0.
+  kl: The KL estimate against the model that GRPO started from. NULL where beta is 0.
   skip_rate: The share of skips, from 0 to 1.
   mean_tokens: The mean of completion tokens, the end token included.
   accuracy: The share of strictly correct answers.
@@ -68,7 +68,6 @@ columns:
   prompt_tokens: Prompt tokens, the image's included.
   completion_tokens: Completion tokens, forced ones and the end token included.
   checkpoint: base, sft or grpo. In an arm with a choice stage, grpo is the model after that stage.
-  held_out: The example judges the choice stage's checkpoints, and is not trained on there.
   think_completion: The completion when forced to think.
   skip_completion: The completion when forced to skip.
   think_reward: The reward of the forced thought, before any price.

@@ -24,7 +24,7 @@ CREATE TABLE latencies (
 );
 CREATE TABLE pass_rates (experiment TEXT, arm TEXT, example_id TEXT, pass_rate DOUBLE);
 CREATE TABLE gains (
-    experiment TEXT, arm TEXT, seed INTEGER, example_id TEXT, held_out BOOLEAN,
+    experiment TEXT, arm TEXT, seed INTEGER, example_id TEXT,
     think_completion TEXT, think_reward DOUBLE, think_correct BOOLEAN, think_tokens INTEGER,
     skip_completion TEXT, skip_reward DOUBLE, skip_correct BOOLEAN, skip_tokens INTEGER
 );

@@ -16,7 +16,7 @@ COLORS = ("#d62728", "#1f77b4", "#2ca02c", "#ff7f0e", "#9467bd", "#222222")
 SHAPES = ("circle", "square", "triangle")
 GOODS = ("Apple", "Bread", "Cake", "Coffee", "Eggs", "Jam", "Juice", "Milk", "Rice", "Salad", "Soup", "Tea")
 PRINTED_TOTALS = 0.7
-WITHOUT_THOUGHT = 0.08
+WITHOUT_THOUGHT = 0.04
 """The share of receipts whose thought is left to reverse thinking."""
 
 

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ton_pipeline.experiment.schema import Image
-
 _PROJECTIONS = r"\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj"
 
 
@@ -23,12 +21,19 @@ class Family:
         # A bare `q_proj` would also match the vision tower, and spoil the cached features.
         return rf"model\.{self.language_model}{_PROJECTIONS}"
 
-    def limit_images(self, processor: Any, config: Any, limits: Image) -> dict[str, Any]:
+    def limit_images(self, processor: Any, config: Any, min_pixels: int, max_pixels: int) -> dict[str, Any]:
         """Sets the processor's image size, and returns the same as arguments for vLLM's copy of it."""
         raise NotImplementedError
 
-    def suits_vllm(self, config: Any, limits: Image) -> bool:
+    def suits_vllm(self, config: Any, max_pixels: int) -> bool:
         return True
+
+    def patches_per_token(self, config: Any) -> int:
+        raise NotImplementedError
+
+    def image_tokens(self, config: Any, max_pixels: int) -> int:
+        """The most tokens that one image takes."""
+        return int(max_pixels // (config.vision_config.patch_size**2 * self.patches_per_token(config)))
 
     def encode(self, backbone: Any, pixels: dict[str, Tensor]) -> Tensor:
         """One image's features [layers, N, D]. The first layer takes the place of the image tokens."""
@@ -49,9 +54,9 @@ class SmolVlm(Family):
     language_model = "text_model"
     vision_modules = ("vision_model", "connector")
 
-    def limit_images(self, processor: Any, config: Any, limits: Image) -> dict[str, Any]:
+    def limit_images(self, processor: Any, config: Any, min_pixels: int, max_pixels: int) -> dict[str, Any]:
         cell = config.vision_config.patch_size * config.scale_factor
-        cells = max(1, min(config.vision_config.image_size, math.isqrt(limits.max_pixels)) // cell)
+        cells = max(1, min(config.vision_config.image_size, math.isqrt(max_pixels)) // cell)
         edge = {"longest_edge": cells * cell}
         options = {"size": edge, "max_image_size": edge, "do_image_splitting": False}
         processor.image_processor = type(processor.image_processor).from_dict(
@@ -60,9 +65,15 @@ class SmolVlm(Family):
         processor.image_seq_len = cells**2
         return {**options, "image_seq_len": cells**2}
 
-    def suits_vllm(self, config: Any, limits: Image) -> bool:
+    def suits_vllm(self, config: Any, max_pixels: int) -> bool:
         """vLLM's engine dies on an image of another size than the tower's own."""
-        return bool(limits.max_pixels >= config.vision_config.image_size**2)
+        return bool(max_pixels >= config.vision_config.image_size**2)
+
+    def patches_per_token(self, config: Any) -> int:
+        return int(config.scale_factor**2)
+
+    def image_tokens(self, config: Any, max_pixels: int) -> int:
+        return super().image_tokens(config, min(max_pixels, config.vision_config.image_size**2))
 
     def encode(self, backbone: Any, pixels: dict[str, Tensor]) -> Tensor:
         output = backbone.get_image_features(pixels["pixel_values"], pixels.get("pixel_attention_mask"))
@@ -75,11 +86,14 @@ class QwenVl(Family):
     vision_modules = ("visual",)
     coordinates = "pixels"
 
-    def limit_images(self, processor: Any, config: Any, limits: Image) -> dict[str, Any]:
-        size = {"shortest_edge": limits.min_pixels, "longest_edge": limits.max_pixels}
+    def limit_images(self, processor: Any, config: Any, min_pixels: int, max_pixels: int) -> dict[str, Any]:
+        size = {"shortest_edge": min_pixels, "longest_edge": max_pixels}
         saved = {k: v for k, v in processor.image_processor.to_dict().items() if not k.endswith("_pixels")}
         processor.image_processor = type(processor.image_processor).from_dict(saved | {"size": size})
-        return {"min_pixels": limits.min_pixels, "max_pixels": limits.max_pixels}
+        return {"min_pixels": min_pixels, "max_pixels": max_pixels}
+
+    def patches_per_token(self, config: Any) -> int:
+        return int(config.vision_config.spatial_merge_size**2)
 
     def encode(self, backbone: Any, pixels: dict[str, Tensor]) -> Tensor:
         output = backbone.get_image_features(pixels["pixel_values"], pixels["image_grid_thw"])

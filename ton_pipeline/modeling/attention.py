@@ -1,5 +1,6 @@
 """An attention function that hands the work to a layout, which knows what each token may see."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,6 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+
+from ton_pipeline.modeling.varlen import Kernel, Lengths, kernel_for
 
 NAME = "ton"
 BLOCK_TOKENS = 256
@@ -55,8 +58,37 @@ class Branch:
 
 
 class TreeLayout:
-    """Each token of a packed row sees its ancestors. The cost grows with the branches, not with their square."""
+    """Each token of a packed row sees its ancestors: softmax(scale q Kᵀ) V, over the keys on its path from the root.
 
+    The cost grows with the branches, not with their square. On a GPU each branch is one sequence of a variable-length
+    kernel, with its path as the keys, so a layer makes one call whatever the tree's shape. Where there is no such
+    kernel, as on a CPU, the branches go in blocks.
+    """
+
+    def __init__(self, branches: Sequence[Branch], device: torch.device, kernel: Kernel | None = None) -> None:
+        self._branches, self._device, self._kernel = branches, device, kernel
+
+    @functools.cached_property
+    def blocks(self) -> "_Blocks":
+        return _Blocks(self._branches, self._device)
+
+    @functools.cached_property
+    def _paths(self) -> tuple[Tensor, Lengths]:
+        paths, new = [branch.path for branch in self._branches], [branch.new for branch in self._branches]
+        return torch.cat(paths).to(self._device), Lengths.of(new, list(map(len, paths)), self._device)
+
+    def attend(self, layer: int, query_1HTD: Tensor, key_1KTD: Tensor, value_1KTD: Tensor, scale: float) -> Tensor:
+        # Under autocast the rotary embedding leaves queries and keys wider than the values.
+        query_1HTD, key_1KTD = query_1HTD.to(value_1KTD.dtype), key_1KTD.to(value_1KTD.dtype)
+        kernel = self._kernel or kernel_for(value_1KTD.device, value_1KTD.dtype, value_1KTD.shape[-1])
+        if kernel is None:
+            return self.blocks.attend(query_1HTD, key_1KTD, value_1KTD, scale)
+        places_S, lengths = self._paths
+        key_SKD, value_SKD = (each[0].transpose(0, 1).index_select(0, places_S) for each in (key_1KTD, value_1KTD))
+        return kernel(query_1HTD[0].transpose(0, 1).contiguous(), key_SKD, value_SKD, lengths, scale)[None]
+
+
+class _Blocks:
     def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
         blocks: list[list[Branch]] = []
         self._queries: list[int] = []
@@ -72,10 +104,9 @@ class TreeLayout:
         self._key_counts = [len(seen) for seen in keys]
         self._keys = torch.cat(keys).to(device)
 
-    def attend(self, layer: int, query_1HTD: Tensor, key_1KTD: Tensor, value_1KTD: Tensor, scale: float) -> Tensor:
-        # Under autocast the rotary embedding leaves queries and keys wider than the values.
-        queries = query_1HTD.to(value_1KTD.dtype).split(self._queries, dim=2)
-        keys = key_1KTD.to(value_1KTD.dtype).index_select(2, self._keys).split(self._key_counts, dim=2)
+    def attend(self, query_1HTD: Tensor, key_1KTD: Tensor, value_1KTD: Tensor, scale: float) -> Tensor:
+        queries = query_1HTD.split(self._queries, dim=2)
+        keys = key_1KTD.index_select(2, self._keys).split(self._key_counts, dim=2)
         values = value_1KTD.index_select(2, self._keys).split(self._key_counts, dim=2)
         outputs = [_attend(*block, scale) for block in zip(queries, keys, values, self._masks, strict=True)]
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)

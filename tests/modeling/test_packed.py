@@ -1,8 +1,10 @@
+import copy
+
 import pytest
 import torch
 
 from tests.helpers import SKIP, example, model_source
-from ton_pipeline.models import attention
+from ton_pipeline.modeling import attention, linear
 from ton_pipeline.models.features import FeatureCache
 from ton_pipeline.prompts import think_prompt
 
@@ -27,7 +29,7 @@ def test_attention_work_grows_with_the_group_and_not_its_square(project, source)
     prompt, packed = source.prompter.prompt(example(project.root, 0), think_prompt), source.packed(source.load())
 
     def pairs(size):
-        layout = packed.pack([(prompt, (sample,) * 32) for sample in range(size)]).layout
+        layout = packed.pack([(prompt, (sample,) * 32) for sample in range(size)]).layout.blocks
         return sum(queries * keys for queries, keys in zip(layout._queries, layout._key_counts, strict=True))
 
     assert pairs(128) <= 4.4 * pairs(32)
@@ -73,3 +75,15 @@ def test_attention_by_products_equals_the_fused_kernel(monkeypatch, masked):
     mask = torch.ones(5, 7, dtype=torch.bool).tril(2) if masked else None
     fused = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=0.3, enable_gqa=True)
     assert torch.allclose(attention._by_products(query, key, value, mask, 0.3), fused, atol=1e-5)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_linear_layer_on_onednn_equals_torchs_own(frozen):
+    torch.manual_seed(0)
+    plain, inputs, results = torch.nn.Linear(128, 192).requires_grad_(not frozen), torch.randn(2, 50, 256), []
+    linear.use_onednn(fast := copy.deepcopy(plain))
+    for layer in (plain, fast):
+        output = layer((own := inputs.clone().requires_grad_())[..., ::2])
+        (output.sum() + output[0].square().sum()).backward()
+        results.append([output, own.grad, layer.weight.grad, layer.bias.grad])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)

@@ -3,35 +3,51 @@
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from PIL import Image as Pillow
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ton_pipeline.models import attention
-from ton_pipeline.models.features import FeatureCache
-from ton_pipeline.models.packing import Pack, Row, pack_rows
-from ton_pipeline.models.prompter import Prompt, Prompter
+from ton_pipeline.modeling import attention
+from ton_pipeline.modeling.families import Family
+from ton_pipeline.modeling.linear import onednn_is_faster, use_onednn
+from ton_pipeline.modeling.packing import Pack, Row, pack_rows
+from ton_pipeline.modeling.sequences import Prompt
+from ton_pipeline.modeling.varlen import Kernel
 
 HEAD_LOGITS = 2**25
 """The most logits that exist at once. Past it, the head works in chunks and recomputes them for the gradient."""
 
 
+class FeatureStore(Protocol):
+    def get(self, image: Path, encode: Callable[[Path], Tensor]) -> Tensor: ...
+
+
 class PackedModel:
     """A transformers model of a known family, run on packed rows.
 
+    `end_ids` end a completion, and `pixels` gives the vision tower's inputs for an image.
     `cache` holds the features of a frozen vision tower. Without it the tower runs in each pass, with gradients.
     """
 
-    def __init__(self, model: Any, prompter: Prompter, cache: FeatureCache | None) -> None:
-        assert prompter.family is not None
-        self.model, self.prompter, self.family, self.cache = model, prompter, prompter.family, cache
+    def __init__(
+        self,
+        model: Any,
+        family: Family,
+        end_ids: frozenset[int],
+        pixels: Callable[[Path], dict[str, Tensor]],
+        cache: FeatureStore | None = None,
+    ) -> None:
+        self.model, self.family, self.end_ids, self.pixels, self.cache = model, family, end_ids, pixels, cache
+        self.image_id: int = model.config.image_token_id
+        self.kernel: Kernel | None = None
+        """Set it to take a GPU's way through attention on any device."""
         self.backbone = model.model
         self.language_model = getattr(self.backbone, self.family.language_model)
-        self.pixels = functools.lru_cache(maxsize=32)(self._pixels)
         model.set_attn_implementation(attention.NAME)
+        if model.device.type == "cpu" and onednn_is_faster():
+            use_onednn(model)
         for module in model.modules():  # PEFT would widen each input to float32, for autocast to narrow it again
             if hasattr(module, "cast_input_dtype_enabled"):
                 module.cast_input_dtype_enabled = False
@@ -50,7 +66,7 @@ class PackedModel:
         return device
 
     def pack(self, rows: Sequence[Row]) -> Pack:
-        return pack_rows(rows, self._positions, self.prompter.image_id, self.device)
+        return pack_rows(rows, self._positions, self.image_id, self.device, self.kernel)
 
     def log_probs(self, wrapped: nn.Module, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor]:
         """The log-probability of each completion token. `wrapped` is the model as the trainer holds it."""
@@ -78,7 +94,7 @@ class PackedModel:
     ) -> Tensor:
         """The last hidden states [T, D]."""
         embeds_TD = self.model.get_input_embeddings()(ids_T)
-        is_image_T = ids_T == self.prompter.image_id
+        is_image_T = ids_T == self.image_id
         if features is not None:
             features = features.to(embeds_TD)
             embeds_TD = embeds_TD.masked_scatter(is_image_T[:, None], features[0])
@@ -123,7 +139,3 @@ class PackedModel:
 
     def _encode(self, image: Path) -> Tensor:
         return self.family.encode(self.backbone, {k: v.to(self.device) for k, v in self.pixels(image).items()})
-
-    def _pixels(self, image: Path) -> dict[str, Tensor]:
-        with Pillow.open(image) as opened:
-            return self.prompter.pixels(opened)

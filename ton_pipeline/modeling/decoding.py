@@ -4,6 +4,7 @@ Each prompt is prefilled once. Completions share a row of the batch for as long 
 end. So the mode `auto` costs nothing where it follows a forced mode.
 """
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,10 +12,20 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ton_pipeline.engines.interface import Generation, Request
-from ton_pipeline.engines.kv_cache import Prefill, arrange
-from ton_pipeline.models.decoding import LeanLayers
-from ton_pipeline.models.packed import PackedModel
+from ton_pipeline.modeling.kv_cache import Prefill, arrange
+from ton_pipeline.modeling.lean_layers import LeanLayers
+from ton_pipeline.modeling.packed import PackedModel
+from ton_pipeline.modeling.sequences import Generation, Prompt, Request
+
+CACHE_SHARE = 0.4
+"""Of a GPU's free memory. The cache exists twice while it grows, and the prefill needs room too."""
+
+
+def free_bytes(device: torch.device) -> float:
+    """A CPU's memory is no limit here, because rows that are never written take none."""
+    if device.type != "cuda":
+        return math.inf
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 @dataclass
@@ -29,14 +40,35 @@ class EmbeddedEngine:
     def __init__(self, model: PackedModel) -> None:
         self.model = model
         self._lean = LeanLayers(model.model, model.language_model)
+        self._key_width: int = model.language_model.layers[0].self_attn.k_proj.out_features
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
         with self._lean.in_place():
-            return self._generate(requests, max_tokens, temperature)
+            done: dict[int, Generation] = {}
+            for part in self._parts(requests, max_tokens):
+                done.update(
+                    zip(part, self._generate([requests[i] for i in part], max_tokens, temperature), strict=True)
+                )
+            return [done[index] for index in range(len(requests))]
+
+    def _parts(self, requests: Sequence[Request], max_tokens: int) -> list[list[int]]:
+        """The requests in as few batches as the free memory allows. Those of one prompt stay together."""
+        by_prompt: dict[Prompt, list[int]] = {}
+        for index, request in enumerate(requests):
+            by_prompt.setdefault(request.prompt, []).append(index)
+        layers, longest = self.model.language_model.layers, max(len(prompt.ids) for prompt in by_prompt) + max_tokens
+        row = 2 * len(layers) * self._key_width * self.model.model.dtype.itemsize * longest
+        most = CACHE_SHARE * free_bytes(self.model.device) / row
+        parts: list[list[int]] = []
+        for indices in by_prompt.values():
+            if not parts or len(parts[-1]) + len(indices) > most:
+                parts.append([])
+            parts[-1] += indices
+        return parts
 
     def _generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
-        model, ends = self.model, self.model.prompter.end_ids
+        model, ends = self.model, self.model.end_ids
         samples = [_Sample(request, random.Random(request.seed)) for request in requests]
         prompts = list(dict.fromkeys(request.prompt for request in requests))
         rows = [[sample for sample in samples if sample.request.prompt is prompt] for prompt in prompts]
@@ -48,7 +80,7 @@ class EmbeddedEngine:
 
         for length in range(1, max_tokens + 1):
             logits_RV = model.model.get_output_embeddings()(hidden_RD).float()
-            logits_RV[:, model.prompter.image_id] = -torch.inf
+            logits_RV[:, model.image_id] = -torch.inf
             _extend(rows, logits_RV, temperature)
             forks: dict[tuple[int, int], list[_Sample]] = {}
             for row, members in enumerate(rows):

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from tests.helpers import example, model_source
 from tests.tiny_models import FAMILIES
-from ton_pipeline.engines import kv_cache
-from ton_pipeline.engines.interface import Request
 from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.engines.plain import PlainEngine
+from ton_pipeline.modeling import decoding, kv_cache
+from ton_pipeline.modeling.sequences import Request
 from ton_pipeline.prompts import think_prompt
 
 
@@ -102,3 +102,16 @@ def test_smolvlm_below_its_full_image_size_is_kept_from_vllm(project, tiny):
     source.job = replace(source.job, params=source.job.params | {"evaluate": {"engine": "vllm"}}, report=events.append)
     assert source.engine == "transformers"
     assert "full size only" in events[0].text
+
+
+def test_a_batch_is_split_to_fit_the_free_memory(project, tiny, monkeypatch):
+    source = model_source(project, tiny("qwen2_5_vl"))
+    asked, sizes = prompts(source, project.root), []
+    requests = [Request(prompt, seed) for seed in range(2) for prompt in asked]
+    engine, start = local_engine(source), decoding.Prefill
+    whole = engine.generate(requests, 12, 1)
+    row = 2 * 2 * 16 * 4 * (max(len(prompt.ids) for prompt in asked) + 12)  # sides, layers, key width, bytes, tokens
+    monkeypatch.setattr(decoding, "free_bytes", lambda device: 5 * row / decoding.CACHE_SHARE)
+    monkeypatch.setattr(decoding, "Prefill", lambda pack, layers, rows: sizes.append(rows) or start(pack, layers, rows))
+    assert engine.generate(requests, 12, 1) == whole
+    assert sizes == [4, 4]

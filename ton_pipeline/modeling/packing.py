@@ -12,8 +12,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ton_pipeline.models.attention import Branch, TreeLayout
-from ton_pipeline.models.prompter import Ids, Prompt
+from ton_pipeline.modeling.attention import Branch, TreeLayout
+from ton_pipeline.modeling.sequences import Ids, Prompt
+from ton_pipeline.modeling.varlen import Kernel
 
 Row = tuple[Prompt, Ids]
 
@@ -29,7 +30,13 @@ class Pack:
     """For each row, where its tokens lie."""
 
 
-def pack_rows(rows: Sequence[Row], positions: Callable[[Prompt], Tensor], image_id: int, device: torch.device) -> Pack:
+def pack_rows(
+    rows: Sequence[Row],
+    positions: Callable[[Prompt], Tensor],
+    image_id: int,
+    device: torch.device,
+    kernel: Kernel | None = None,
+) -> Pack:
     numbers: dict[tuple[Path, ...], int] = {}
     prompts: dict[Prompt, tuple[Ids, Tensor]] = {}
     for prompt, _ in rows:
@@ -59,4 +66,4 @@ def pack_rows(rows: Sequence[Row], positions: Callable[[Prompt], Tensor], image_
             ids += (image_id if token < 0 else token for token in new)
             branches.append(Branch(path, len(new)))
     ids_T, positions_AT = torch.tensor(ids, device=device), torch.cat(places, dim=1).to(device)
-    return Pack(ids_T, positions_AT, images, TreeLayout(branches, device), paths)
+    return Pack(ids_T, positions_AT, images, TreeLayout(branches, device, kernel), paths)

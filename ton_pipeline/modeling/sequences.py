@@ -1,10 +1,27 @@
-"""What every engine takes and returns. Nothing of a model's own generation config applies."""
+"""Prompts, and what every engine takes and returns. Nothing of a model's own generation config applies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
-from ton_pipeline.models.prompter import Ids, Prompt
+from torch import Tensor
+
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    message: str
+    """The user's turn."""
+    text: str
+    """The chat template's output, with one placeholder for each image."""
+    images: tuple[Path, ...]
+    ids: Ids
+    """With each placeholder expanded to the image's tokens."""
+    grids: tuple[Tensor, ...]
+    frame: tuple[float, float]
+    """The width and height in whose units a point is written."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
-from ton_pipeline.models.packing import Pack
+from ton_pipeline.modeling.packing import Pack
 
 FIRST_COLUMNS = 64
 

@@ -1,0 +1,77 @@
+"""`ton estimate`."""
+
+import json
+import sys
+from dataclasses import replace
+
+import psutil
+
+from ton_pipeline import machine
+from ton_pipeline.cli.printing import print_table
+from ton_pipeline.cli.selection import experiment_name, nodes_of
+from ton_pipeline.errors import TonError
+from ton_pipeline.experiment.loading import Experiment
+from ton_pipeline.experiment.schema import Settings
+from ton_pipeline.pipeline.estimate import Devices, Estimate, disk_bytes, estimates
+from ton_pipeline.pipeline.plan import plan_project
+from ton_pipeline.pipeline.preflight import check_batch
+from ton_pipeline.project import Project, recipes
+from ton_pipeline.store.tables import Record
+from ton_pipeline.warehouse.query import Result
+
+
+def show_estimate(
+    project: Project, experiment: str, gigabytes: float | None, gpus: int | None, *, as_json: bool
+) -> None:
+    name, card = experiment_name(experiment), gigabytes * 1e9 if gigabytes else machine.gpu_memory()
+    if gpus and not card:
+        raise TonError("--gpus: this machine shows no GPU, so give the size of one too, as in `--gpu-memory 80`.")
+    files = {key: file for key, file in (recipes() | project.own_experiments()).items() if key == name}
+    plan = plan_project(project, files or None, _as_on_a_gpu if gigabytes else None)
+    nodes = nodes_of(plan, name)
+    for node in nodes:
+        check_batch(node)
+    wanted = max(node.placement.get("execution", {}).get("devices", 1) for node in nodes)
+    devices = Devices(psutil.virtual_memory().total, 1, gpu=False)
+    if card:
+        devices = Devices(card, gpus or (wanted if gigabytes else len(machine.gpus())))
+    found = estimates(project, nodes, devices)
+    records = [_record(each) for each in found]
+    if as_json:
+        print(json.dumps(records))
+    else:
+        columns = ["asset", "devices", "micro_batch", "peak_gb", "fits", "disk_gb"]
+        shown = [tuple(f"{r[c]:.1f}" if c.endswith("_gb") else r[c] for c in columns) for r in records]
+        print_table(Result(columns, shown))
+        kind = f"{devices.count} × {devices.memory / 1e9:.0f} GB of {'GPU' if devices.gpu else 'main'} memory"
+        print(f"Against {kind}. Models and checkpoints take up to {disk_bytes(found) / 1e9:.1f} GB of disk.")
+    for each in found:
+        if not each.fits:
+            print(each.problem(), file=sys.stderr)
+
+
+def _record(estimate: Estimate) -> Record:
+    node, sizing = estimate.node, estimate.sizing
+    return {
+        **{name: getattr(node, name) for name in ("experiment", "arm", "seed", "stage", "asset")},
+        "devices": sizing.devices,
+        "micro_batch": sizing.micro_batch(estimate.devices.memory) if node.stage in ("sft", "grpo") else None,
+        "peak_gb": round(estimate.peak / 1e9, 3),
+        "fits": estimate.fits,
+        "disk_gb": round(sum(sizing.disk().values()) / 1e9, 3),
+        "parts": {name: round(size / 1e9, 3) for name, size in estimate.parts.items()},
+    }
+
+
+def _as_on_a_gpu(experiment: Experiment) -> Experiment:
+    """`auto` as a CUDA machine with vLLM resolves it, whatever this machine is."""
+
+    def resolved(settings: Settings) -> Settings:
+        sections = {name: getattr(settings, name) for name in ("thoughts", "grpo", "evaluate")}
+        engines = {
+            name: s.model_copy(update={"engine": "vllm"}) for name, s in sections.items() if s and s.engine == "auto"
+        }
+        return settings.model_copy(update=engines | ({"precision": "bfloat16"} if settings.precision == "auto" else {}))
+
+    arms = {name: resolved(settings) for name, settings in experiment.arms.items()}
+    return replace(experiment, shared=resolved(experiment.shared), arms=arms)

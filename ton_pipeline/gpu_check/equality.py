@@ -1,0 +1,76 @@
+"""Whether the fast path computes what the plain one does."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ton_pipeline.gpu_check.workload import Rollouts, Size, random_model
+from ton_pipeline.modeling import varlen
+from ton_pipeline.modeling.decoding import EmbeddedEngine
+from ton_pipeline.modeling.sequences import Request
+
+LAYERS, TOKENS = 2, 12
+TOLERANCE = {"cpu": 1e-4, "cuda": 1e-3}
+"""Of the norm, in float32."""
+SLACK = 2
+"""In bfloat16 the fast path may be this many times as far from the float32 result as the plain path is."""
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    error: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit
+
+
+def checks(size: Size, device: torch.device) -> Iterator[Check]:
+    """At the model's real width and two layers' depth, which leaves room for float32 on any card."""
+    exact = random_model(size, device, torch.float32, LAYERS)
+    rollouts = Rollouts(size, exact.config, 2, TOKENS)
+    right = _results(rollouts, exact, rollouts.plain_log_probs(exact))
+    for dtype in (torch.float32, torch.bfloat16):
+        model, precision = copy.deepcopy(exact), str(dtype).removeprefix("torch.")
+        for weight in model.parameters():  # the rotary frequencies stay in float32, as they do when a model is loaded
+            weight.data = weight.data.to(dtype)
+        limits = dict.fromkeys(right, TOLERANCE[device.type])
+        if dtype != torch.float32:
+            plain = _results(rollouts, model, rollouts.plain_log_probs(model))
+            limits = {name: SLACK * _error(plain[name], right[name]) for name in right}
+
+        packed, depth = rollouts.packed(model), model.model.language_model.layers[0].self_attn.head_dim
+        ways: dict[str, varlen.Kernel | None] = {"own attention": None}
+        if device.type == "cpu":  # all of a GPU's way but the kernel itself
+            ways["one-call attention"] = varlen.one_by_one
+        elif dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8:
+            yield Check("FlashAttention is in use", float(varlen.kernel_for(model.device, dtype, depth) is None), 0)
+        for way, packed.kernel in ways.items():
+            fast = _results(rollouts, model, packed.log_probs(model, rollouts.rows))
+            for name in right:
+                yield Check(f"{name}, {precision}, {way}", _error(fast[name], right[name]), limits[name])
+
+        model.eval()
+        requests = [Request(prompt, forced=ids) for prompt, ids in rollouts.rows]
+        generations = EmbeddedEngine(packed).generate(requests, TOKENS, 0)
+        decoded = torch.tensor([value for generation in generations for value in generation.forced_log_probs])
+        name = "log-probabilities"
+        yield Check(f"decoding, {precision}", _error(decoded.to(device), right[name]), limits[name])
+
+
+def _results(rollouts: Rollouts, model: Any, log_probs: list[Tensor]) -> dict[str, Tensor]:
+    rollouts.loss(log_probs).backward()
+    gradients = torch.cat([weight.grad.flatten().float() for weight in model.parameters() if weight.requires_grad])
+    model.zero_grad()
+    return {"log-probabilities": torch.cat(log_probs).detach(), "gradients": gradients}
+
+
+def _error(found: Tensor, right: Tensor) -> float:
+    """Against the spread of the values: log-probabilities are all near -log(vocabulary), which would hide any fault."""
+    return float((found - right).norm() / (right - right.mean()).norm())

@@ -1,0 +1,137 @@
+"""A Qwen2.5-VL with random weights, a group of rollouts for it, and their loss by the fast path and the plain way."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ton_pipeline.modeling import losses
+from ton_pipeline.modeling.families import FAMILIES
+from ton_pipeline.modeling.memory import MicroBatch
+from ton_pipeline.modeling.packed import PackedModel
+from ton_pipeline.modeling.sequences import Ids, Prompt
+
+FAMILY = FAMILIES["qwen2_5_vl"]
+ROLLOUTS, QUESTION_TOKENS, OPENING = 8, 48, (1, 2, 3)
+
+
+@dataclass(frozen=True)
+class Size:
+    name: str
+    text: dict[str, Any]
+    vision: dict[str, Any]
+    rope_sections: list[int]
+    grid: tuple[int, int]
+    """An image's rows and columns of tokens."""
+
+
+REAL = Size(
+    "Qwen2.5-VL-3B",
+    {
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 16,
+    },
+    {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16},
+    [16, 24, 24],
+    (20, 30),
+)
+TINY = Size(
+    "a tiny Qwen2.5-VL",
+    {
+        "vocab_size": 2048,
+        "hidden_size": 128,
+        "intermediate_size": 640,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+    },
+    {"depth": 2, "hidden_size": 64, "intermediate_size": 160, "num_heads": 2},
+    [4, 6, 6],
+    (6, 8),
+)
+
+
+def random_model(size: Size, device: torch.device, dtype: torch.dtype, layers: int | None = None) -> Any:
+    """The vision tower is frozen, and activations are checkpointed. `layers` cuts both towers short."""
+    top, depth = size.text["vocab_size"], layers or size.vision["depth"]
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": size.rope_sections}
+    text = size.text | {"num_key_value_heads": 2, "rope_parameters": rope, "bos_token_id": None, "eos_token_id": None}
+    text["num_hidden_layers"] = layers or text["num_hidden_layers"]
+    vision = size.vision | {"depth": depth, "out_hidden_size": text["hidden_size"]}
+    vision["fullatt_block_indexes"] = [*range(7, depth - 1, 8), depth - 1]
+    special = {
+        f"{role}_token_id": top - n for n, role in enumerate(("image", "video", "vision_start", "vision_end"), 1)
+    }
+    config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=True, **special)
+    torch.manual_seed(0)
+    with device:
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype)
+    # Near-uniform attention would hide a wrong position or mask, so its scores get a spread of about 2 at any width.
+    for name, weight in model.model.language_model.named_parameters():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            torch.nn.init.normal_(weight, std=(2 / weight.shape[1]) ** 0.5)
+    model.model.visual.requires_grad_(False)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model.train()
+
+
+class Rollouts:
+    """Prompts of unequal length, each with its own image. The completions share their opening tag and nothing else."""
+
+    def __init__(self, size: Size, config: Any, prompts: int, tokens: int) -> None:
+        generator, (rows, columns) = torch.Generator().manual_seed(1), size.grid
+
+        def words(count: int) -> Ids:
+            return tuple(torch.randint(10, size.text["vocab_size"] - 10, (count,), generator=generator).tolist())
+
+        self.pixels: dict[Path, dict[str, Tensor]] = {}
+        self.rows: list[tuple[Prompt, Ids]] = []
+        for index in range(prompts):
+            grid, image = torch.tensor([[1, 2 * rows, 2 * (columns - index % 2)]]), Path(str(index))
+            values = torch.randn(int(grid.prod()), 3 * 2 * 14**2, generator=generator)
+            self.pixels[image] = {"pixel_values": values, "image_grid_thw": grid}
+            slot = (
+                config.vision_start_token_id,
+                *[config.image_token_id] * (len(values) // 4),
+                config.vision_end_token_id,
+            )
+            prompt = Prompt("", "", (image,), (*OPENING, *slot, *words(QUESTION_TOKENS - index)), (grid,), (1, 1))
+            self.rows += [(prompt, OPENING + words(tokens - len(OPENING) - n % 3)) for n in range(ROLLOUTS)]
+        self.advantage_B = torch.randn(len(self.rows), generator=generator)
+        self.batch = MicroBatch(prompts, len(self.rows[0][0].ids), rows * columns, (tokens,) * ROLLOUTS)
+
+    def packed(self, model: Any) -> PackedModel:
+        return PackedModel(model, FAMILY, frozenset(), self.pixels.__getitem__)
+
+    def loss(self, log_probs: list[Tensor]) -> Tensor:
+        log_probs_BC = pad_sequence(log_probs, batch_first=True)
+        sampled_BC = pad_sequence([torch.ones_like(row) for row in log_probs], batch_first=True)
+        token_loss_BC = losses.policy_loss(log_probs_BC, self.advantage_B.to(log_probs_BC))
+        return losses.grpo_loss(token_loss_BC, sampled_BC, sampled_BC.sum(-1))
+
+    def plain_log_probs(self, model: Any) -> list[Tensor]:
+        """Each sequence whole, with its own copy of the image, through the model's own forward pass.
+
+        A group is one batch. Its padding is at the end, where causal attention needs no mask and takes its best kernel.
+        """
+        log_probs = []
+        for start in range(0, len(self.rows), ROLLOUTS):
+            prompt, completions = self.rows[start][0], [ids for _, ids in self.rows[start : start + ROLLOUTS]]
+            ids_BT = pad_sequence([torch.tensor(prompt.ids + ids) for ids in completions], batch_first=True)
+            ids_BT, longest = ids_BT.to(model.device), max(map(len, completions))
+            image = {
+                name: each.to(model.device).repeat(ROLLOUTS, 1) for name, each in self.pixels[prompt.images[0]].items()
+            }
+            kinds_BT = (ids_BT == model.config.image_token_id).int()
+            output = model(
+                input_ids=ids_BT, mm_token_type_ids=kinds_BT, logits_to_keep=longest + 1, use_cache=False, **image
+            )
+            scored_BC = output.logits[:, :-1].float().log_softmax(-1).gather(-1, ids_BT[:, -longest:, None])[..., 0]
+            log_probs += [row[: len(ids)] for row, ids in zip(scored_BC, completions, strict=True)]
+        return log_probs

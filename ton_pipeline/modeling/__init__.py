@@ -1,0 +1,1 @@
+"""Packing, attention, decoding and the losses. They take values, and need only torch and transformers."""

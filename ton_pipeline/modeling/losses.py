@@ -1,0 +1,51 @@
+"""The losses, as functions of tensors. Shapes: B completions of at most C tokens, and G groups."""
+
+import torch
+from torch import Tensor
+
+SURE = -1e-6
+"""The highest log-probability of a skip that `choice_loss` tells apart. At 0, thinking would have none."""
+
+
+def grpo_loss(token_loss_BC: Tensor, sampled_BC: Tensor, length_B: Tensor) -> Tensor:
+    """mean_i (1 / length_i) Σ_t loss_it, over the tokens that the model sampled.
+
+    The paper's `length` is the completion's own, and Dr. GRPO's is the longest allowed. Forced tokens have no loss but
+    count in the length: otherwise each of a skip's few sampled tokens would outweigh those of a thought.
+    """
+    return ((token_loss_BC * sampled_BC).sum(-1) / length_B).mean()
+
+
+def policy_loss(log_probs_BC: Tensor, advantage_B: Tensor) -> Tensor:
+    """-A_i π(o_it) / π_old(o_it) for each token.
+
+    Each batch of rollouts makes one update, so π_old is π without its gradient. The ratio is 1, and is never clipped.
+    """
+    return -advantage_B[:, None] * probability_ratio(log_probs_BC)
+
+
+def probability_ratio(log_probs: Tensor) -> Tensor:
+    """π / π_old. Its value is 1, and its gradient that of log π."""
+    return (log_probs - log_probs.detach()).exp()
+
+
+def importance_weights(log_probs_BC: Tensor, engine_log_probs_BC: Tensor, most: float) -> Tensor:
+    """min(π / π_engine, most) for each token, which corrects for an engine whose numbers differ from the trainer's."""
+    return (log_probs_BC.detach() - engine_log_probs_BC).exp().clamp(max=most)
+
+
+def kl_penalty(log_probs: Tensor, reference: Tensor) -> Tensor:
+    """exp(d) - d - 1 for each token, where d = log π_ref - log π. It and its gradient are zero where the two agree."""
+    difference = reference - log_probs
+    return difference.exp() - difference - 1
+
+
+def choice_loss(log_p_skip_G: Tensor, gain_G: Tensor) -> Tensor:
+    """-mean_g [max(gain, 0) log(1 - p_skip) + max(-gain, 0) log p_skip], where gain is a thought's, after its price.
+
+    Over examples that look alike, it is least where `p_skip` is above a half just if thinking gains nothing on
+    average. Unlike a policy gradient it does not fade as a mode grows rare, so a mode that starts to pay comes back.
+    """
+    capped_G = log_p_skip_G + (SURE - log_p_skip_G).clamp(max=0).detach()
+    log_p_think_G = torch.log(-torch.expm1(capped_G))
+    return -(gain_G.clamp(min=0) * log_p_think_G + (-gain_G).clamp(min=0) * log_p_skip_G).mean()

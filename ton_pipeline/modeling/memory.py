@@ -1,0 +1,171 @@
+"""The memory that tensors take on one device, by arithmetic on a model's configuration. All sizes are in bytes."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from transformers import AutoModelForImageTextToText
+
+from ton_pipeline.modeling.families import Family
+from ton_pipeline.modeling.packed import HEAD_LOGITS
+
+Parts = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Tower:
+    """The widths of a stack of transformer layers."""
+
+    layers: int
+    hidden: int
+    intermediate: int
+    queries: int
+    keys: int
+    gated: bool
+    """The MLP has a gate, and the norms are RMS norms that work in float32."""
+    head_norms: bool = False
+
+    def kept(self, width: int, *, trained: bool) -> float:
+        """What one layer keeps of one token for the gradient. `trained` is whether its own weights are."""
+        normed = 2 * self.hidden + (self.queries + self.keys) * self.head_norms
+        norms = normed * (4 + width * trained if self.gated else width)
+        attention = width * (self.hidden + 2 * self.queries + 2 * self.keys)
+        return norms + attention + width * (self.hidden + self.intermediate * (4 if self.gated else 2))
+
+    def activations(self, tokens: int, width: int, *, trained: bool, checkpointing: bool) -> float:
+        """With checkpointing a layer keeps only its input, and one layer at a time is run again."""
+        layer = self.kept(width, trained=trained)
+        kept = self.layers * self.hidden * width + layer if checkpointing else self.layers * layer
+        return tokens * kept
+
+    def working(self, tokens: int, width: int) -> float:
+        """What is alive in the middle of a layer, with no gradient."""
+        return tokens * width * (4 * self.hidden + 3 * self.intermediate)
+
+
+@dataclass(frozen=True)
+class Shape:
+    text: Tower
+    vision: Tower
+    vocabulary: int
+    patches_per_token: int
+    parameters: int
+    vision_parameters: int
+    layer_parameters: int
+    """Of all the language model's layers."""
+    lora_parameters: int
+    """For each unit of rank."""
+
+    @classmethod
+    def of(cls, config: Any, family: Family) -> Self:
+        with torch.device("meta"):
+            model = AutoModelForImageTextToText.from_config(config)
+        layers = getattr(model.model, family.language_model).layers
+        text, vision, attention = config.get_text_config(), config.vision_config, layers[0].self_attn
+        widths = attention.q_proj.out_features, attention.k_proj.out_features
+        depth = getattr(vision, "depth", None) or vision.num_hidden_layers
+        tower = [name for module in family.vision(model.model) for name, _ in module.named_modules()]
+        gated = any(name.endswith("0.mlp.gate_proj") for name in tower)
+        adapted = (module for name, module in model.named_modules() if re.fullmatch(family.lora_targets, name))
+        return cls(
+            Tower(len(layers), text.hidden_size, text.intermediate_size, *widths, True, hasattr(attention, "q_norm")),
+            Tower(depth, vision.hidden_size, vision.intermediate_size, vision.hidden_size, vision.hidden_size, gated),
+            text.vocab_size,
+            family.patches_per_token(config),
+            _count(model),
+            sum(map(_count, family.vision(model.model))),
+            _count(layers),
+            sum(module.in_features + module.out_features for module in adapted),
+        )
+
+    def cache(self, tokens: int, width: int) -> float:
+        """The keys and values of that many tokens."""
+        return tokens * 2 * self.text.layers * self.text.keys * width
+
+
+def _count(module: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+@dataclass(frozen=True)
+class Training:
+    width: int
+    """Bytes in a weight and in an activation: 2 for bfloat16, and 4 for float32."""
+    rank: int = 0
+    """Of the LoRA adapter, or 0 for full tuning."""
+    vision: bool = False
+    reference: bool = False
+    checkpointing: bool = True
+    devices: int = 1
+    sharded: bool = False
+
+    def trained(self, shape: Shape) -> int:
+        whole = shape.parameters - (0 if self.vision else shape.vision_parameters)
+        return self.rank * shape.lora_parameters or whole
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """`prompts` prompts, each with these completions. A prompt's length includes its `image_tokens`."""
+
+    prompts: int
+    prompt_tokens: int
+    image_tokens: int
+    completions: tuple[int, ...]
+
+    @property
+    def completion_tokens(self) -> int:
+        return self.prompts * sum(self.completions)
+
+    @property
+    def tokens(self) -> int:
+        return self.prompts * self.prompt_tokens + self.completion_tokens
+
+
+def resident(shape: Shape, training: Training) -> Parts:
+    """What stays on the device between steps. An adapter is float32, and its reference is a second adapter."""
+    trained, share = training.trained(shape), training.devices if training.sharded else 1
+    adapter, weights = 4 * trained if training.rank else 0, shape.parameters * training.width
+    # Adam's two moments are float32. A bfloat16 weight also has its rounding error carried.
+    state = 10 if training.width == 2 and not training.rank else 8
+    return {
+        "weights": (weights + adapter) / share,
+        "reference": (adapter or weights) / share if training.reference else 0,
+        "optimizer": state * trained / share,
+    }
+
+
+def training_step(shape: Shape, training: Training, batch: MicroBatch) -> Parts:
+    """The peak of a step: early in a backward pass, while the gradients of an earlier micro-batch are there."""
+    width, options = training.width, {"trained": not training.rank, "checkpointing": training.checkpointing}
+    gradients = training.trained(shape) * (4 if training.rank else width)
+    parts = resident(shape, training) | {"gradients": gradients / (training.devices if training.sharded else 1)}
+    if training.sharded:  # all outside the layers is one unit, and a layer is fetched while another runs
+        whole = shape.parameters - shape.layer_parameters + 2 * shape.layer_parameters / shape.text.layers
+        parts["communication"] = whole * width * (3 + training.reference)
+    elif training.devices > 1:  # DDP's buckets
+        parts["communication"] = gradients
+
+    # Each branch of the tree attends to its own copy of its prompt's keys and values.
+    copies = shape.cache(batch.prompts * (len(batch.completions) - 1) * batch.prompt_tokens, width)
+    activations = shape.text.activations(batch.tokens, width, **options)
+    activations += copies / shape.text.layers if training.checkpointing else copies
+    patches = batch.prompts * batch.image_tokens * shape.patches_per_token
+    if training.vision:
+        activations += shape.vision.activations(patches, width, **options)
+    logits = 12 * min(HEAD_LOGITS, batch.completion_tokens * shape.vocabulary)  # their log-softmax and two gradients
+    head = 0 if training.rank else shape.vocabulary * shape.text.hidden * width  # its gradient, before it is added
+    layer = batch.tokens * width * 2 * shape.text.intermediate  # the gradients inside an MLP
+    encoding = shape.vision.working(patches // batch.prompts, width)
+    return parts | {"activations": max(activations + max(logits + head, layer), encoding)}
+
+
+def decoding(shape: Shape, width: int, batch: MicroBatch) -> Parts:
+    """Beside the weights, for the embedded engine. Its cache has a row for each completion, as long as the longest."""
+    rows = batch.prompts * len(batch.completions)
+    cache = shape.cache(rows * (batch.prompt_tokens + max(batch.completions)), width)
+    prefill = shape.text.working(batch.prompts * batch.prompt_tokens, width)
+    encoding = shape.vision.working(batch.image_tokens * shape.patches_per_token, width)
+    # While the cache grows, the old one and the new one exist together.
+    return {"kv_cache": 2 * cache, "activations": max(prefill, encoding, 16 * rows * shape.vocabulary)}
