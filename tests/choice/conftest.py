@@ -58,11 +58,11 @@ def undecided(tiny, tmp_path_factory):
 def swatches(project, undecided):
     """An experiment on colours that the model has not seen. The question is the same for all."""
 
-    def experiment(colours=tuple(COLOURS), *, puzzle=False, validation=8):
+    def experiment(colours=tuple(COLOURS), *, puzzle=False):
         (project.root / "data").mkdir(exist_ok=True)
         rows = [("image", "question", "answer", "split", "colour")]
         for colour in colours:
-            for index, split in enumerate(["train"] * 12 + ["validation"] * validation + ["test"] * 8):
+            for index, split in enumerate(["train"] * 12 + ["test"] * 8):
                 swatch(colour, index).save(project.root / "data" / (name := f"{colour}{index}.png"))
                 asked = (PUZZLE, 7 if colour == "red" else 8) if puzzle else ("Which?", COLOURS[colour][0])
                 rows.append((name, *asked, split, colour))

@@ -7,8 +7,6 @@ from tests.helpers import nodes, run, sql, write_experiment
 from ton_pipeline.dataset.examples import image_path
 from ton_pipeline.shipping.export import export
 
-CHOICE = {"steps": 40, "learning_rate": 0.002}
-
 
 def by_colour(project, arm, checkpoint="grpo", column="skip_rate"):
     own = f"arm = '{arm}' and \"checkpoint\" = '{checkpoint}' and mode = 'auto' and column_name = 'colour'"
@@ -41,20 +39,17 @@ def test_a_skip_bonus_changes_what_is_learned(project, swatches):
     assert p_skip["bonus"] > p_skip["plain"] + 0.2
 
 
-@pytest.mark.parametrize(("method", "validation"), [("lora", 8), ("full", 0)])
-def test_the_choice_is_learned_from_the_image_and_exported(project, swatches, method, validation):
-    experiment = swatches(validation=validation) | {"tuning": {"method": method}, "choice": CHOICE}
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_the_choice_is_learned_from_the_image_and_exported(project, swatches, method):
+    experiment = swatches() | {"tuning": {"method": method}, "choice": {}}
     experiment["grpo"]["think_price"] = 0.3
     write_experiment(project, experiment)
     run(project)
     assert by_colour(project, "ton", "base") == {"red": 0, "green": 0, "blue": 0}
     assert by_colour(project, "ton") == {"red": 1, "green": 0, "blue": 0}
     assert chosen(project, "accuracy") == {"ton": 1}
-    labelled = "select split, held_out, count(*) from gains join examples using (example_id) group by all order by all"
-    held_out = (
-        [("train", False, 36), ("validation", True, 24)] if validation else [("train", False, 29), ("train", True, 7)]
-    )
-    assert sql(project, labelled) == held_out
+    labelled = "select split, count(*) from gains join examples using (example_id) group by all"
+    assert sql(project, labelled) == [("train", 36)]
 
     export(project, next(node for node in nodes(project) if node.stage == "predictions"), project.root / "out")
     model = ton_pipeline.Model(project.root / "out")
@@ -66,7 +61,7 @@ def test_the_choice_is_learned_from_the_image_and_exported(project, swatches, me
 def test_a_long_thought_must_gain_more_than_a_short_one(project, swatches):
     """A thought gains as much on green as on blue, where it is 37 tokens longer."""
     arms = {"cheap": {"grpo": {"token_price": 0.01, "think_price": 0.2}}, "dear": {"grpo": {"token_price": 0.06}}}
-    write_experiment(project, swatches() | {"arms": {name: arm | {"choice": CHOICE} for name, arm in arms.items()}})
+    write_experiment(project, swatches() | {"arms": {name: arm | {"choice": {}} for name, arm in arms.items()}})
     computed = run(project)
     assert by_colour(project, "cheap") == {"red": 1, "green": 0, "blue": 0}
     assert by_colour(project, "dear") == {"red": 1, "green": 0, "blue": 1}
@@ -78,19 +73,19 @@ def test_a_long_thought_must_gain_more_than_a_short_one(project, swatches):
 def test_a_budget_is_met_and_spent_where_it_gains_most(project, swatches):
     """A skip takes 33 tokens. Thinking on green adds 4 to that, and on blue 41."""
     budgets = {"impossible": 20, "tight": 37, "ample": 60}
-    arms = {name: {"grpo": {"token_budget": tokens}, "choice": CHOICE} for name, tokens in budgets.items()}
+    arms = {name: {"grpo": {"token_budget": tokens}, "choice": {}} for name, tokens in budgets.items()}
     write_experiment(project, swatches() | {"arms": arms})
     run(project, events=(events := []))
     tokens = chosen(project, "mean_tokens")
     assert tokens["tight"] <= 37 < tokens["ample"] <= 60
     assert chosen(project, "accuracy") == pytest.approx({"impossible": 1 / 3, "tight": 2 / 3, "ample": 1})
-    assert ["budget of 20" in event.text for event in events if "over the budget" in event.text] == [True]
+    assert ["budget of 20" in event.text for event in events if "No choice meets" in event.text] == [True]
 
 
 def test_where_one_mode_is_better_everywhere_it_is_taken_with_a_warning(project, swatches):
-    experiment = swatches(["red"]) | {"choice": CHOICE}
+    experiment = swatches(["red"]) | {"choice": {}}
     experiment["grpo"]["think_price"] = 0.1
     write_experiment(project, experiment)
     run(project, events=(events := []))
     assert chosen(project, "skip_rate") == chosen(project, "accuracy") == {"ton": 1}
-    assert any("skips every held-out example" in event.text for event in events)
+    assert any("will skip everything" in event.text for event in events)

@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ton_pipeline.choice.adapter import choice_loss
 from ton_pipeline.choice.objective import Budget, Labels, Price, balanced_batch
+from ton_pipeline.modeling.losses import balanced_choice_loss
 
 ROWS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2), st.integers(20, 200), st.integers(-5, 5)), min_size=1)
 
@@ -30,7 +30,9 @@ def test_balancing_leaves_the_best_choice_where_it_was():
 
     def loss():
         optimizer.zero_grad()
-        (value := choice_loss(log_odds[kind[batch]], torch.from_numpy(gain[batch] < 0), tilt).mean()).backward()
+        (
+            value := balanced_choice_loss(log_odds[kind[batch]], torch.from_numpy(gain[batch] < 0), tilt).mean()
+        ).backward()
         return value
 
     optimizer.step(loss)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.helpers import artifact, nodes, not_fresh, run, sql, states, tiny_experiment, write_experiment
+from tests.helpers import artifact, nodes, not_fresh, run, states, tiny_experiment, write_experiment
 from ton_assets.launch import launch
 from ton_pipeline.dataset.examples import read_examples
 from ton_pipeline.errors import TonError
@@ -9,7 +9,7 @@ from ton_pipeline.pipeline.trial import trial
 
 
 def routed(project, model, **overrides):
-    experiment = tiny_experiment(project, model, choice={"steps": 2}, **overrides)
+    experiment = tiny_experiment(project, model, choice={}, **overrides)
     experiment["grpo"] |= {"think_price": 0.1, "generations": 4, "max_tokens": 32}
     return experiment
 
@@ -18,10 +18,8 @@ def test_an_edit_makes_only_what_it_reaches_stale(project, tiny):
     write_experiment(project, experiment := routed(project, tiny("qwen3_vl"), precision="bfloat16"))
     run(project)
     assert launch(plan_project(project), nodes(project)) == {}
-    assert sql(project, "select step from training_steps where stage = 'choice'") == [(1,), (2,)]
     later = {"choice", "predictions", "scores"}
     for section, edit, stale in [
-        ("choice", {"examples_per_pass": 1}, set()),
         ("evaluate", {"batch_size": 2}, {"predictions", "scores"}),
         ("choice", {"examples": 5}, later | {"gains"}),
         ("grpo", {"steps": 3}, later | {"gains", "grpo"}),
@@ -48,8 +46,7 @@ def test_a_trial_covers_both_stages_in_their_workers(project, tiny):
         ({"choice": {}, "grpo": None}, "`choice` needs a price"),
         ({"grpo": {"token_budget": 30, "skip_bonus": 0.2}}, "`token_budget` takes the place of `skip_bonus`"),
         ({"grpo": {"token_price": 0.01, "generations": 3}}, "`token_price` halves each group"),
-        ({"grpo": {"token_price": 0.01}, "tuning": {"rank": 512}}, "at most 496"),
-        ({"grpo": {"token_price": 0.01}, "choice": {"batch_size": 3}}, "multiple of 2"),
+        ({"grpo": {"token_price": 0.01}, "tuning": {"rank": 512}}, "at most 511"),
     ],
 )
 def test_what_cannot_be_trained_is_refused(project, keys, cause):

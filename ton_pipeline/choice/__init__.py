@@ -1,1 +1,1 @@
-"""The gains and choice stages: what a thought gains on each example, and the training of the choice on that."""
+"""The gains and choice stages: what a thought gains on each example, and the fitting of the choice to that."""

@@ -1,9 +1,9 @@
-"""The gains stage: the model after GRPO answers a sample twice, forced to think and forced to skip."""
+"""The gains stage: the model after GRPO answers training examples twice, forced to think and forced to skip."""
 
 from statistics import fmean
 
 from ton_pipeline.answers.scoring import Scorer
-from ton_pipeline.dataset.examples import Example, read_examples
+from ton_pipeline.dataset.examples import training_examples
 from ton_pipeline.errors import TonError
 from ton_pipeline.evaluation.predictions import complete
 from ton_pipeline.experiment.schema import Choice, Grpo, Scoring
@@ -20,23 +20,19 @@ MODES = ("think", "skip")
 
 def run(job: Job) -> Figures:
     grpo, source = job.section(Grpo), ModelSource(job)
-    examples = read_examples(job.project, job.inputs["dataset"])
-    training, validation = (_sample(job, examples, split) for split in ("train", "validation"))
-    prompts = training_prompts(source.prompter, training + validation, wording_of(job), grpo.max_tokens)
-    training, validation = ([e for e in part if e.example_id in prompts] for part in (training, validation))
-    if not validation:
-        if len(training) < 2:
-            raise TonError("Training the choice takes at least two examples. Add some, or raise `choice.examples`.")
-        kept = len(training) - max(1, len(training) // 5)
-        training, validation = training[:kept], training[kept:]
-
-    sample, held_out = training + validation, {example.example_id for example in validation}
+    # Questions on one image stay together, so that they share its prefill.
+    examples = sorted(training_examples(job), key=lambda each: draw("gains", job.params["seed"], each.images[0].stem))
+    examples = examples[: job.section(Choice).examples]
+    prompts = training_prompts(source.prompter, examples, wording_of(job), grpo.max_tokens)
+    sample = [example for example in examples if example.example_id in prompts]
+    if len({example.images for example in sample}) < 2:
+        raise TonError("Fitting the choice takes at least two training images. Add some, or raise `choice.examples`.")
     asked = [dict.fromkeys(MODES, prompts[example.example_id]) for example in sample]
     replies = complete(job, source, "grpo", asked, grpo.max_tokens, job.placement["batch_size"])
     reward = Reward(grpo, Scorer(job.project, job.section(Scoring).tolerance))
     records = []
     for example, reply in zip(sample, replies, strict=True):
-        record: Record = {"example_id": example.example_id, "held_out": example.example_id in held_out}
+        record: Record = {"example_id": example.example_id}
         for mode in MODES:
             scored = reward(example, reply[mode]["completion"], prompts[example.example_id].frame)
             record |= {
@@ -49,14 +45,6 @@ def run(job: Job) -> Figures:
     write_table(job.out, "gains", records)
     return {
         "examples": len(records),
-        "held_out": len(held_out),
         **{f"{mode}_accuracy": fmean(record[f"{mode}_correct"] for record in records) for mode in MODES},
         "engine": source.engine,
     }
-
-
-def _sample(job: Job, examples: list[Example], split: str) -> list[Example]:
-    """Questions on one image stay together, so that they share its prefill and a held-out part has other images."""
-    pool = [example for example in examples if example.split == split]
-    pool.sort(key=lambda example: draw("gains", job.params["seed"], example.images[0].stem))
-    return pool[: job.section(Choice).examples]
