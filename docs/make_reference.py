@@ -24,7 +24,9 @@ def page() -> str:
     parts.append(_table("## `dataset`", Source.model_fields | Dataset.model_fields, ()))
     parts.append("`dataset.splits` maps a split's name to another source, with that source's keys.")
     parts.append(_table("### The sources `table` and `hub`", Records.model_fields, Source.model_fields))
-    parts += [_table(f"### The source `{name}`", schema.model_fields, shared) for name, schema in SOURCES.items()]
+    for schema in dict.fromkeys(SOURCES.values()):
+        names = [f"`{name}`" for name in SOURCES if SOURCES[name] is schema]
+        parts.append(_table(f"### The source {' or '.join(names)}", schema.model_fields, shared))
     return "\n\n".join(parts) + "\n"
 
 

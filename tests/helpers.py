@@ -101,10 +101,13 @@ def not_fresh(project, name="exp"):
     return {asset.rsplit("/", 1)[1] for asset, status in states(project, name).items() if status.state != "fresh"}
 
 
-def ingest(project, **dataset):
+def ingest(project, warnings=None, **dataset):
     """The examples and the rejects of a `dataset` section."""
+    events = []
     write_experiment(project, {"model": "some/model", "dataset": dataset})
-    found, _ = materialize(project, nodes(project)[0], lambda event: None)
+    found, _ = materialize(project, nodes(project)[0], events.append)
+    if warnings is not None:
+        warnings += [event.text for event in events if event.total is None]
     return read_examples(project, found.folder), read_table(found.folder, "rejects")
 
 

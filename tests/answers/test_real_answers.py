@@ -4,7 +4,7 @@ import pytest
 
 from tests.helpers import DATA, needs_data, ton
 from ton_pipeline.answers.arithmetic import value_of
-from ton_pipeline.answers.discrete import _split_unit, _undecorated, match_number
+from ton_pipeline.answers.numbers import _split_unit, _undecorated, match_number
 
 pytestmark = needs_data
 

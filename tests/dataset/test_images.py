@@ -1,4 +1,5 @@
 import io
+import random
 
 import pytest
 from PIL import Image
@@ -6,6 +7,7 @@ from PIL import Image
 from tests.helpers import ingest, picture, run, save_pictures, sql, write_csv, write_experiment
 from ton_pipeline.dataset.examples import image_path
 from ton_pipeline.dataset.images import store_image
+from ton_pipeline.dataset.sources.scenes import _draw_receipt
 from ton_pipeline.errors import TonError
 
 HEADER = ("image", "question", "answer")
@@ -48,6 +50,41 @@ def test_a_rotated_photo_is_stored_upright_without_its_tag(project):
     exif[0x0112] = 6
     result = stored(project, picture(0, (60, 40)), "JPEG", exif=exif)
     assert (result.size, dict(result.getexif())) == ((40, 60), {})
+
+
+@pytest.mark.parametrize(("top", "grey"), [(1023, 255), (4095, 255), (2047, 127), (16383, 255), (32896, 128)])
+def test_a_16_bit_file_is_scaled_by_the_bits_that_it_uses(project, top, grey):
+    assert stored(project, line_on("I;16", top, 0)).getextrema()[0] == (0, grey)
+
+
+def test_heic(project):
+    result = stored(project, Image.new("RGB", (64, 32), (200, 30, 30)), "HEIF")
+    assert (result.size, result.getpixel((9, 9))) == ((64, 32), pytest.approx((200, 30, 30), abs=4))
+
+
+def test_a_nearly_black_image_brings_a_warning(project):
+    Image.new("RGB", (8, 8), (9, 9, 9)).save(project.root / "night.png")
+    write_csv(project.root / "t.csv", [HEADER, ("night.png", "Q?", "a")])
+    ingest(project, warnings := [], path="t.csv")
+    assert [text.split(",")[0] for text in warnings] == ["1 images are nearly black"]
+
+
+def test_copies_are_overlap_and_a_receipt_with_another_digit_is_not(project):
+    def receipt(price):
+        drawn = _draw_receipt(random.Random(0), {"Tea": 3, "Jam": price, "Rice": 1}, printed=False)
+        return Image.open(io.BytesIO(drawn))
+
+    receipt(8).save(project.root / "train.png")
+    receipt(8).save(project.root / "again.jpg", quality=60)
+    receipt(8).resize((170, 170)).save(project.root / "small.png")
+    receipt(9).save(project.root / "other.png")
+    held_out = [(name, "Q?", "a", "test") for name in ("again.jpg", "small.png", "other.png")]
+    write_csv(project.root / "t.csv", [(*HEADER, "split"), ("train.png", "Q?", "a", "train"), *held_out])
+    write_experiment(project, {"model": "a/b", "dataset": {"path": "t.csv"}})
+    run(project, stages=["dataset"], events=(events := []))
+    overlap = "select source_image from split_overlap join examples using (image_hash) order by 1"
+    assert sql(project, overlap) == [("again.jpg",), ("small.png",)]
+    assert any("2 images of `test` are resized or compressed copies" in event.text for event in events)
 
 
 def test_a_large_image_is_scaled_down(project):

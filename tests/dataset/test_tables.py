@@ -156,12 +156,16 @@ def test_splits_from_different_sources(project):
     (project.root / "t.csv").write_text(text())
     splits = {"drawn": {"source": "scenes", "scenes": 2}}
     examples, _ = ingest(project, source="table", path="t.csv", splits=splits)
-    assert sorted((each.split, each.kind) for each in examples) == [("drawn", "number")] * 4 + [("train", "text")] * 5
+    assert (
+        sorted((each.split, each.kind) for each in examples)
+        == [("drawn", "number")] * 4 + [("train", "number")] * 2 + [("train", "text")] * 3
+    )
 
 
-@pytest.mark.parametrize("limit", [{}, {"train": 3}])
-def test_a_hub_data_set_is_read_at_its_pinned_commit_and_streamed_for_a_sample(project, monkeypatch, limit):
-    """The real `datasets` library reads a local copy of a repository."""
+@pytest.mark.parametrize("limit", [{}, {"train": 4}])
+@pytest.mark.parametrize("large", [False, True])
+def test_a_hub_data_set_is_read_at_its_pinned_commit_and_sampled(project, monkeypatch, limit, large):
+    """The real `datasets` library reads a local copy of a repository, which is sorted by its label."""
     features = datasets.Features(
         {
             "image": datasets.Image(),
@@ -170,7 +174,7 @@ def test_a_hub_data_set_is_read_at_its_pinned_commit_and_streamed_for_a_sample(p
         }
     )
     for split, count in (("train", 8), ("test", 2)):
-        rows = [{"image": picture(f"{split}{n}"), "problem": "Which?", "label": n % 2} for n in range(count)]
+        rows = [{"image": picture(f"{split}{n}"), "problem": "Which?", "label": 2 * n // count} for n in range(count)]
         datasets.Dataset.from_list(rows, features).to_parquet(
             project.root / f"repo/data/{split}-00000-of-00001.parquet"
         )
@@ -180,9 +184,10 @@ def test_a_hub_data_set_is_read_at_its_pinned_commit_and_streamed_for_a_sample(p
         calls.append((name, revision, streaming))
         return load(str(project.root / "repo"), streaming=streaming, cache_dir=str(project.root / "hub"))
 
+    monkeypatch.setattr("ton_pipeline.dataset.sources.hub.WHOLE_GB", -1 if large else 1)
     monkeypatch.setattr(datasets, "load_dataset", local)
     monkeypatch.setattr("ton_pipeline.store.pins._look_up", lambda *_: "c" * 40)
     examples, _ = ingest(project, source="hub", name="some/set", limit=limit)
-    assert calls == [("some/set", "c" * 40, bool(limit))]
+    assert calls[-1] == ("some/set", "c" * 40, bool(limit) and large)
     assert sorted(each.split for each in examples) == ["test"] * 2 + ["train"] * limit.get("train", 8)
-    assert {each.answer for each in examples} == {"ok", "dent"}
+    assert {each.answer for each in examples if each.split == "train"} == {"ok", "dent"}

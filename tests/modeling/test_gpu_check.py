@@ -31,7 +31,7 @@ def required_by(*names):
 
 
 def test_it_passes_with_only_torch_and_transformers_importable():
-    kept = required_by("torch", "transformers") | {"ton-pipeline"}
+    kept = required_by("torch", "transformers") - {"pydantic"} | {"ton-pipeline"}
     owners = metadata.packages_distributions()
     hidden = [module for module, names in owners.items() if not kept & set(map(canonicalize_name, names))]
     assert {"pydantic", "peft", "trl", "dagster", "PIL", "accelerate", "torchvision"} <= set(hidden)

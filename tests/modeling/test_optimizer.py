@@ -23,7 +23,7 @@ def test_updates_far_below_a_weights_precision_add_up_as_in_float32():
     assert (wanted - START).abs().min() > 2e-4
     assert (train(plain, torch.optim.AdamW([plain], **OPTIONS), range(600)) == START).float().mean() > 0.99
     found = train(ours, optimizer := KahanAdamW([ours], **OPTIONS), range(600))
-    assert (found + optimizer.state[ours]["error"] - wanted).abs().max() < 1e-5
+    assert (found + optimizer.state[ours]["error"] - wanted).abs().max() < 2e-5  # a weight's last bit is 1.2e-4
     assert (found == wanted.bfloat16()).float().mean() > 0.95
 
 

@@ -17,19 +17,22 @@ _SPELLINGS = {
     r"\\div|÷": "/",
     r"[−–]": "-",
     r"\*\*": "^",
-    "²": "^2",
-    "³": "^3",
+    r"(?<=\d) ?thousand$": "*10^3",
+    r"(?<=\d) ?million$": "*10^6",
+    r"(?<=\d) ?billion$": "*10^9",
     r"\\frac\s*(\d)\s*(\d)": r"\\frac{\1}{\2}",
     # A whole number beside a fraction of whole numbers is a mixed number, not a product.
     r"(?<![\d.√^])(\d+)\s*\\frac\s*\{\s*(\d+)\s*\}\s*\{\s*(\d+)\s*\}(?!\s*[√π])": r"(\1+\2/\3)",
     r"(?<![\d.√^])(\d+) +(\d+)/(\d+)": r"(\1+\2/\3)",
 }
+_HEDGE = re.compile(r"-?[\d.]+ +\(-?[\d.]+\)|\(-?[\d.]+\) +\(?-?[\d.]+\)?|.*\+/?-.*")
+"""`5 (1)` offers two answers, and is no product."""
 _CLOSING = {"(": ")", "{": "}"}
 
 
 def value_of(text: str) -> float | None:
     """None unless the whole text is one finite number."""
-    if len(text) > MAX_CHARACTERS:
+    if len(text) > MAX_CHARACTERS or _HEDGE.fullmatch(text):
         return None
     for spelling, plain in _SPELLINGS.items():
         text = re.sub(spelling, plain, text)

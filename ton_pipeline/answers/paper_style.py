@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import Self
 
 from ton_pipeline.answers import actions
+from ton_pipeline.answers.accepted import accepted
 from ton_pipeline.answers.completion import TAG, Completion
 from ton_pipeline.answers.points import Frame
 from ton_pipeline.answers.scoring import Match
@@ -34,10 +35,9 @@ class PaperScorer:
     def correct(self, kind: str, completion: Completion, gold: str, frame: Frame, strict: Match) -> bool:
         """Kinds that the paper does not have keep their strict score."""
         if kind == "number":
-            pair = (completion.text, gold)
-            if pair not in self._known:
-                self._known[pair] = self._verify(*pair)
-            return self._known[pair]
+            pairs = [(completion.text, answer) for answer in accepted(gold)]
+            self._known.update({pair: self._verify(*pair) for pair in pairs if pair not in self._known})
+            return any(self._known[pair] for pair in pairs)
         if kind == "action":
             answer = completion.text if completion.bare else completion.answer
             action, target = actions.read_action(answer or "", frame), actions.read_action(gold)

@@ -10,11 +10,14 @@ Frame = tuple[float, float]
 UNIT: Frame = (1.0, 1.0)
 TOLERANCE = 0.14
 _NUMBER = re.compile(r"-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?")
+_QWEN_JSON = re.compile(r'\[?\s*\{\s*"(?:point|bbox)(?:_2d)?":\s*(\[[^\]]*\])\s*(?:,\s*"label":\s*"[^"]*"\s*)?\}\s*\]?')
 
 
 def read_point(text: str, frame: Frame = UNIT) -> Point | None:
-    """`[x, y]` or `[x1, y1, x2, y2]`, scaled to 0 to 1."""
-    parts = re.split(r"[,;\s]+", text.strip().rstrip(".").strip("[]() "))
+    """`[x, y]` or `[x1, y1, x2, y2]`, scaled to 0 to 1. Qwen's own ways to write them count too."""
+    text = text.strip().rstrip(".")
+    text = found[1] if (found := _QWEN_JSON.fullmatch(text)) else text.replace("),(", ",")
+    parts = re.split(r"[,;\s]+", text.strip("[]() "))
     if len(parts) not in (2, 4) or not all(len(part) < 32 and _NUMBER.fullmatch(part) for part in parts):
         return None
     return tuple(float(part) / frame[index % 2] for index, part in enumerate(parts))

@@ -5,15 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ton_pipeline.answers import actions
+from ton_pipeline.answers.accepted import accepted
+from ton_pipeline.answers.choices import match_choice, options_in
 from ton_pipeline.answers.completion import Completion, read_completion
-from ton_pipeline.answers.discrete import match_choice, match_number, match_text
+from ton_pipeline.answers.numbers import match_number
 from ton_pipeline.answers.points import TOLERANCE, UNIT, Frame, continuous_match, in_frame, read_point
+from ton_pipeline.answers.text import match_text
 from ton_pipeline.plugins import load_plugin
 from ton_pipeline.project import Project
 
-DISCRETE: dict[str, Callable[[str, str], bool]] = {"number": match_number, "text": match_text, "choice": match_choice}
+KINDS = ("number", "text", "choice", "point", "action")
 SPATIAL = ("point", "action")
-KINDS = (*DISCRETE, *SPATIAL)
+LISTING = ("number", "text", "choice", "point")
+"""The kinds whose gold may list several accepted answers."""
 
 
 @dataclass(frozen=True)
@@ -31,28 +35,34 @@ class Scorer:
         self._own: dict[str, Callable[[str, str], float]] = {}
 
     def score(
-        self, kind: str, text: str, gold: str, frame: Frame = UNIT, *, bare_answers: bool = True
+        self, kind: str, text: str, gold: str, frame: Frame = UNIT, question: str = "", *, bare_answers: bool = True
     ) -> tuple[Completion, Match]:
         """Correctness reads the answer block alone. With `bare_answers`, a text without tags is the answer."""
         completion = read_completion(text, actions=kind == "action")
         answer = text.strip() if completion.bare and bare_answers else completion.answer
-        return completion, self.match(kind, answer or "", gold, frame)
+        return completion, self.match(kind, answer or "", gold, frame, question)
 
-    def match(self, kind: str, answer: str, gold: str, frame: Frame = UNIT) -> Match:
+    def match(self, kind: str, answer: str, gold: str, frame: Frame = UNIT, question: str = "") -> Match:
+        """With the question at hand, the text of one of its options stands for that option's letter."""
         if kind == "action":
             return self._match_action(answer, gold, frame)
         if not answer:
             return Match()
-        if kind == "point":
-            point, target = read_point(answer, frame), read_point(gold)
-            outcome = float(bool(point and target and continuous_match(point, target, self.tolerance)))
-        elif kind in DISCRETE:
-            outcome = float(DISCRETE[kind](answer, gold))
+        if kind in LISTING:
+            outcome = float(any(self._matches(kind, answer, each, frame, question) for each in accepted(gold)))
         else:
             if kind not in self._own:
                 self._own[kind] = load_plugin(self.project, kind)
             outcome = float(self._own[kind](answer, gold))
         return Match(outcome >= 1, outcome)
+
+    def _matches(self, kind: str, answer: str, gold: str, frame: Frame, question: str) -> bool:
+        if kind == "point":
+            point, target = read_point(answer, frame), read_point(gold)
+            return bool(point and target and continuous_match(point, target, self.tolerance))
+        if kind == "choice":
+            return match_choice(answer, gold, options_in(question))
+        return match_number(answer, gold) if kind == "number" else match_text(answer, gold)
 
     def _match_action(self, answer: str, gold: str, frame: Frame) -> Match:
         action, target = actions.read_action(answer, frame), actions.read_action(gold)
@@ -66,6 +76,7 @@ class Scorer:
 
 def answer_in_frame(kind: str, gold: str, frame: Frame) -> str:
     """The gold answer as the model is to write it."""
+    gold = accepted(gold)[0] if kind in LISTING else gold
     if kind == "point" and (point := read_point(gold)):
         return json.dumps(in_frame(point, frame))
     if kind == "action" and (action := actions.read_action(gold)):

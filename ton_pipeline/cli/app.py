@@ -182,11 +182,12 @@ def ask(
     threshold: Annotated[float | None, typer.Option(min=0, max=1, help="By default the export's.")] = None,
     trust: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
     as_json: AsJson = False,
+    kind: Annotated[str | None, typer.Option(help="Of the answer. By default the question shows it.")] = None,
 ) -> None:
     """Ask an exported model about an image, and see whether it thought."""
     from ton_pipeline.cli.shipping import ask_model
 
-    ask_model(folder, images, question, mode.value, threshold, trust=trust, as_json=as_json)
+    ask_model(folder, images, question, mode.value, threshold, kind, trust=trust, as_json=as_json)
 
 
 @app.command()

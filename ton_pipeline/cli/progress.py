@@ -1,6 +1,7 @@
 """A run's progress on the terminal: bars where it is one, and plain lines in a log."""
 
 import time
+from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
@@ -30,6 +31,8 @@ class Display:
         )
         self._task: tuple[str, TaskID] | None = None
         self._started = self._printed = time.monotonic()
+        self.after: Callable[[str], None] = lambda asset: None
+        """Is called with each asset that has been computed."""
 
     def __enter__(self) -> Self:
         self._bars.start()
@@ -57,6 +60,11 @@ class Display:
         self.console.print(
             Text.assemble(("✓ ", "green"), asset, f"  {minutes}:{seconds:02}" if computed else "  from the store")
         )
+        if computed:
+            self.after(asset)
+
+    def say(self, lines: list[str]) -> None:
+        self.console.print(Text("\n".join(f"  {line}" for line in lines)))
 
     def warn(self, text: str) -> None:
         self.console.print(Text.assemble(("Warning: ", "yellow"), text))

@@ -6,6 +6,7 @@ from ton_pipeline.cli.printing import print_table
 from ton_pipeline.cli.progress import Display
 from ton_pipeline.cli.selection import experiment_name, nodes_of, select
 from ton_pipeline.cli.summary import summary
+from ton_pipeline.cli.understood import understood
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.json_schema import attach_schema
 from ton_pipeline.pipeline.outputs import Outputs
@@ -31,6 +32,14 @@ def run_experiment(project: Project, experiment: str, until: str | None, arms: l
         from ton_pipeline.cli.trial import run_trial
 
         return run_trial(project, nodes, display)
+    datasets = {node.asset: node for node in nodes if node.stage == "dataset"}
+
+    def explain(asset: str) -> None:
+        if (node := datasets.pop(asset, None)) and (found := Outputs(project).find(node)):
+            later = (n for n in plan.all_nodes() if (n.experiment, n.stage) == (node.experiment, "predictions"))
+            display.say(understood(project, found, next(later).params["prompt"]["template"]))
+
+    display.after = explain
     if pending := [node for node in nodes if not _in_step(node, outputs)]:
         for warning in preflight(project, (node for node in pending if not outputs.find(node))):
             display.warn(warning)
@@ -43,6 +52,8 @@ def run_experiment(project: Project, experiment: str, until: str | None, arms: l
     else:
         display.console.print("Nothing is stale.")
         publish(plan)
+    for asset in list(datasets) if until == "dataset" else ():
+        explain(asset)
     print_table(_results(project, nodes))
     for scored in dict.fromkeys(node.experiment for node in nodes if node.stage == "scores"):
         if report_status(plan, scored).state != "fresh":

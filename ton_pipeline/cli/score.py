@@ -3,10 +3,11 @@
 import json
 from pathlib import Path
 
+from ton_pipeline.answers.accepted import write_gold
 from ton_pipeline.answers.paper_style import PaperScorer
 from ton_pipeline.answers.points import UNIT
 from ton_pipeline.answers.scoring import KINDS, Scorer
-from ton_pipeline.dataset.records import cell_text
+from ton_pipeline.dataset.cells import cell_text, is_number
 from ton_pipeline.dataset.table_files import Entry, read_entries
 from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.experiment.dataset_keys import Table
@@ -24,14 +25,17 @@ def score_file(project: Project, file: Path, kind: str, *, paper: bool) -> None:
     entries = read_entries(file, options, lambda cells: sum(str(cell).strip().lower() in FIELDS for cell in cells))
     pairs, scorer = [_pair(entry) for entry in entries], Scorer(project)
     with PaperScorer() as paper_scorer:
-        for text, gold in pairs:
-            completion, match = scorer.score(kind, text, gold)
+        for text, gold, question in pairs:
+            completion, match = scorer.score(kind, text, gold, UNIT, question)
             correct = paper_scorer.correct(kind, completion, gold, UNIT, match) if paper else match.correct
             print(json.dumps({"format_ok": completion.format_ok, "skipped": completion.skipped, "correct": correct}))
 
 
-def _pair(entry: Entry) -> tuple[str, str]:
+def _pair(entry: Entry) -> tuple[str, str, str]:
     cells = {name.strip().lower(): value for name, value in entry.cells.items()}
     if problem := entry.problem or next((f"`{name}` is missing" for name in FIELDS if cells.get(name) is None), None):
         raise TonError(f"{entry.where}: {problem}. Each line needs a `completion` and an `answer`.")
-    return cell_text(cells["completion"]), cell_text(cells["answer"])
+    gold = cells["answer"]
+    several = isinstance(gold, list) and not all(map(is_number, gold))  # a list of numbers is a point
+    gold = write_gold([cell_text(each) for each in gold]) if several else cell_text(gold)
+    return cell_text(cells["completion"]), gold, cell_text(cells.get("question"))

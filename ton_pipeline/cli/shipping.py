@@ -48,12 +48,20 @@ def export_arm(project: Project, experiment: str, folder: Path, arm: str | None,
 
 
 def ask_model(
-    folder: Path, images: list[Path], question: str, mode: str, threshold: float | None, *, trust: bool, as_json: bool
+    folder: Path,
+    images: list[Path],
+    question: str,
+    mode: str,
+    threshold: float | None,
+    kind: str | None,
+    *,
+    trust: bool,
+    as_json: bool,
 ) -> None:
     os.environ.update(QUIET)
     from ton_pipeline.shipping.model import Model
 
-    reply = Model(folder, trust_remote_code=trust).ask([*images], question, mode, threshold)
+    reply = Model(folder, trust_remote_code=trust).ask([*images], question, mode, threshold, kind)
     if as_json:
         print(json.dumps(asdict(reply)))
         return

@@ -33,7 +33,9 @@ def run(job: Job) -> Figures:
     records: list[Record] = []
     for example in examples:
         frame, texts = prompts[example.example_id].frame, replies.get(example.example_id, [""])
-        rate = fmean(scorer.score(example.kind, text, example.answer, frame)[1].correct for text in texts)
+        rate = fmean(
+            scorer.score(example.kind, text, example.answer, frame, example.question)[1].correct for text in texts
+        )
         records.append({"example_id": example.example_id, "pass_rate": rate})
     write_table(job.out, "pass_rates", records)
     return {"examples": len(records), "pass_rate": fmean(r["pass_rate"] for r in records), "engine": source.engine}

@@ -7,7 +7,7 @@ from typing import Any
 from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.job import Job
 from ton_pipeline.project import Project
-from ton_pipeline.store.tables import COLUMNS, read_table
+from ton_pipeline.store.tables import COLUMNS, Record, read_table
 
 
 @dataclass(frozen=True)
@@ -28,19 +28,20 @@ def image_path(project: Project, image_hash: str) -> Path:
 
 
 def read_examples(project: Project, folder: Path) -> list[Example]:
-    return [
-        Example(
-            record["example_id"],
-            record["split"],
-            tuple(image_path(project, image) for image in record["images"]),
-            record["question"],
-            record["answer"],
-            record["kind"],
-            record["thought"],
-            {name: value for name, value in record.items() if name not in COLUMNS["examples"]},
-        )
-        for record in read_table(folder, "examples")
-    ]
+    return [example_of(project, record) for record in read_table(folder, "examples")]
+
+
+def example_of(project: Project, record: Record) -> Example:
+    return Example(
+        record["example_id"],
+        record["split"],
+        tuple(image_path(project, image) for image in record["images"]),
+        record["question"],
+        record["answer"],
+        record["kind"],
+        record["thought"],
+        {name: value for name, value in record.items() if name not in COLUMNS["examples"]},
+    )
 
 
 def training_examples(job: Job) -> list[Example]:

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import Image, ImageOps, UnidentifiedImageError
+from pillow_heif import register_heif_opener
 
+from ton_pipeline.dataset.copies import thumbnail
 from ton_pipeline.dataset.examples import image_path
 from ton_pipeline.dataset.rows import ImageSource
 from ton_pipeline.project import Project
@@ -17,7 +19,10 @@ from ton_pipeline.store.files import replacing
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 100
 """Qwen's processor raises above 200 to 1. Half of that leaves room for rounding when an image is scaled."""
+DARK = 24
+"""An image with no brighter pixel, of 255, is nearly black."""
 
+register_heif_opener()
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS refuses those
 
 
@@ -30,11 +35,16 @@ class StoredImage:
     original: str
     """The hash of the pixels before scaling. Splits go by it, so `max_pixels` moves no row."""
     stored: str
+    size: tuple[int, int]
+    """Before scaling."""
+    thumbnail: bytes
+    dark: bool
 
 
 def store_image(project: Project, source: ImageSource, max_pixels: int) -> StoredImage:
     image = _read(source)
     original = stored = _pixel_hash(image)
+    whole = image.size
     if (scale := math.sqrt(max_pixels / (image.width * image.height))) < 1:
         size = max(1, int(image.width * scale)), max(1, int(image.height * scale))
         image = image.resize(size, Image.Resampling.LANCZOS)
@@ -43,7 +53,8 @@ def store_image(project: Project, source: ImageSource, max_pixels: int) -> Store
         image.info = {}  # no EXIF or colour profile for a later reader to apply
         with replacing(path) as draft:
             image.save(draft, "PNG", compress_level=1)
-    return StoredImage(original, stored)
+    brightest = max(band.getextrema()[1] for band in image.split())
+    return StoredImage(original, stored, whole, thumbnail(image), brightest < DARK)  # type: ignore[operator]
 
 
 def normalise(image: Image.Image) -> Image.Image:
@@ -57,11 +68,13 @@ def normalise(image: Image.Image) -> Image.Image:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """A plain conversion clips at 255, and turns a 16-bit picture white."""
+    """A plain conversion clips at 255. A 16-bit file often holds 10, 12 or 14 bits, so the brightest pixel decides."""
     floats = image.convert("F")
-    highest = float(floats.getextrema()[1])  # type: ignore[arg-type]
-    full = 65535 if image.mode.startswith("I;16") else next((top for top in (1, 255, 65535) if highest <= top), highest)
-    return floats.point(lambda value: value * (255 / full) + 0.5).convert("L")
+    lowest, highest = map(float, floats.getextrema())  # type: ignore[arg-type]
+    black = min(lowest, 0)
+    depths = (8, 10, 12, 13, 14, 16) if image.mode.startswith("I;16") else (1, 8, 10, 12, 13, 14, 16)
+    full = next((2**bits - 1 for bits in depths if highest - black < 2**bits - 0.5), highest - black)
+    return floats.point(lambda value: (value - black) * (255 / full) + 0.5).convert("L")
 
 
 def _read(source: ImageSource) -> Image.Image:

@@ -1,19 +1,21 @@
 """A source's own columns, made fit for a SQL table."""
 
+import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from ton_pipeline.store.tables import COLUMNS
 
-_TAKEN = {*COLUMNS["examples"], "experiment", "source_row"}
+_TAKEN = {*COLUMNS["examples"], "experiment", "source_row", "source_image"}
 _PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(\.[0-9]*[1-9])?")
 
 
-def column_name(written: object) -> str:
+@functools.lru_cache(maxsize=4096)
+def column_name(written: Hashable) -> str:
     """`Part No.` becomes `part_no`."""
     return re.sub(r"\W+", "_", str(written).casefold()).strip("_")
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ton_pipeline.dataset.rows import Context, Row, Stream
+from ton_pipeline.dataset.survey import survey
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.dataset_keys import Own, Source, Table
 from ton_pipeline.plugins import load_plugin
@@ -21,9 +22,7 @@ def read_source(options: Source, context: Context) -> Iterable[Row] | Stream:
 
 def watched_files(options: Source, project: Project) -> list[Path]:
     if isinstance(options, Table):
-        from ton_pipeline.dataset.sources import table
-
-        return table.watched_files(options, project)
+        return [project.path(options.path), *map(Path, survey(options, project).images)]
     path = options.local_path()
     return [project.path(path)] if path else []
 
@@ -36,4 +35,5 @@ def _read_own(options: Own, project: Project) -> Iterable[Row]:
         images = row.images if isinstance(row.images, list | tuple) else [row.images]
         row.images = [project.path(str(image)) if isinstance(image, str | Path) else image for image in images]  # type: ignore[misc]
         row.answer, row.where = str(row.answer), row.where or f"{options.source} row {number}"
+        row.options = [str(option) for option in row.options] if row.options else None
         yield row

@@ -1,118 +1,124 @@
-"""Records with named columns become rows: which column is what, and what its cells mean."""
+"""Records with named columns become rows."""
 
 import functools
-import json
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ton_pipeline.answers.completion import read_completion
-from ton_pipeline.dataset.dialects import BadRecordError, flatten
+from ton_pipeline.answers.accepted import accepted
+from ton_pipeline.answers.numbers import match_number
+from ton_pipeline.answers.scoring import LISTING
+from ton_pipeline.dataset.cells import Noted, Number, cell_text, is_number
+from ton_pipeline.dataset.columns import Columns, Roles, names_of
+from ton_pipeline.dataset.dialects import Flat, flatten
+from ton_pipeline.dataset.golds import final_answer, is_prose, read_gold, settle_decimal_mark
+from ton_pipeline.dataset.image_cells import read_images
+from ton_pipeline.dataset.options import read_options
 from ton_pipeline.dataset.own_columns import column_name
-from ton_pipeline.dataset.rows import ImageSource, Row, split_name
+from ton_pipeline.dataset.rows import BadRecordError, Context, Row, split_name
 from ton_pipeline.dataset.table_files import Entry
-from ton_pipeline.errors import TonError, suggest
-from ton_pipeline.experiment.dataset_keys import Records, Role
+from ton_pipeline.errors import TonError
+from ton_pipeline.experiment.dataset_keys import Records
 
-NAMES: dict[Role, tuple[str, ...]] = {
-    "image": ("image", "images", "image_path", "image_file", "file_name", "filename"),
-    "question": ("question", "problem", "prompt"),
-    "answer": ("answer", "ground_truth", "solution", "label"),
-    "thought": ("thought", "thinking"),
-    "split": ("split",),
-}
-"""The columns that play each role by default. The first that exists wins."""
 MAX_LABELS = 100
-_name = functools.lru_cache(maxsize=4096)(column_name)
+_names = functools.lru_cache(maxsize=256)(names_of)
 
 
 class Mapper:
-    def __init__(self, options: Records, image_root: Path, origin: str) -> None:
-        self.options, self.image_root, self.origin = options, image_root, origin
-        self.mapped = {
-            role: [_name(name) for name in ([names] if isinstance(names, str) else names)]
-            for role, names in options.columns.items()
-        }
-        self._roles = functools.cache(self._find_roles)
-
-    def header_score(self, cells: list[Any]) -> int:
-        present = {column_name(cell) for cell in cells}
-        return sum(not present.isdisjoint(self.mapped.get(role, names)) for role, names in NAMES.items())
+    def __init__(self, options: Records, context: Context, image_root: Path, origin: str) -> None:
+        self.options, self.image_root, self.columns = options, image_root, Columns(options, origin)
+        self._understood = context.columns
+        self._roles = functools.cache(lambda present, header: self.columns.roles(present, _names(header)))
 
     def rows(self, entries: Iterable[Entry], split: str = "train") -> Iterator[Row]:
         """The first sound record must have the needed columns. A later one that lacks them is rejected."""
         checked = False
         for entry in entries:
+            names = _names(header := tuple(entry.cells))
             try:
                 if entry.problem:
                     raise BadRecordError(entry.problem)
-                cells = flatten({_name(name): value for name, value in entry.cells.items()})
-                if not checked:
-                    checked = self._check_columns(cells)
-                yield self._row(cells, entry.where, split)
+                flats = flatten({names[written]: value for written, value in entry.cells.items()})
             except BadRecordError as error:
                 yield Row([], "", "", split=split, where=entry.where, problem=str(error))
+                continue
+            for number, flat in enumerate(flats, 1):
+                roles = self._roles(tuple(flat.cells), header)
+                if not checked:
+                    checked = self._check(roles, flat, names)
+                row = Row([], "", "", split=split, where=entry.where + f" question {number}" * (len(flats) > 1))
+                row.note(*flat.notes, *["columns"] * any(name != column_name(each) for each, name in names.items()))
+                try:
+                    self._fill(row, flat.cells, roles)
+                except BadRecordError as error:
+                    row.problem = str(error)
+                yield row
 
-    def _find_roles(self, present: tuple[str, ...]) -> dict[Role, list[str]]:
-        taken = {name for names in self.mapped.values() for name in names}
-        found = {role: [n for n in names if n in present and n not in taken][:1] for role, names in NAMES.items()}
-        return found | self.mapped
-
-    def _check_columns(self, cells: dict[str, Any]) -> bool:
-        roles = self._roles(tuple(cells))
-        for role, names in self.mapped.items():
-            for name in sorted(set(names) - cells.keys()):
-                raise TonError(f"dataset.columns.{role}: {self.origin} has no column `{name}`. {suggest(name, cells)}")
-        for role in ("image", "answer", "question"):
-            if not roles[role] and not (role == "question" and self.options.question):
-                other = ", or give every row the same one with `dataset.question`" if role == "question" else ""
-                raise TonError(
-                    f"{self.origin} has no `{role}` column among {', '.join(list(cells)[:30])}. "
-                    f"Name it, as in `dataset.columns: {{{role}: YOUR_COLUMN}}`{other}."
-                )
+    def _check(self, roles: Roles, flat: Flat, names: dict[str, str]) -> bool:
+        self.columns.check(roles, list(flat.cells))
+        written = {name: each for each, name in names.items()}
+        used = {role: [written.get(name, "the conversation") for name in found] for role, found in roles.items()}
+        self._understood.setdefault(self.columns.origin, {role: found for role, found in used.items() if found})
         return True
 
-    def _row(self, cells: dict[str, Any], where: str, split: str) -> Row:
-        roles = self._roles(tuple(cells))
-        text = {
-            role: cell_text(cells.get(names[0])) if names else "" for role, names in roles.items() if role != "image"
-        }
-        answer, thought = text["answer"], text["thought"]
-        if "<" in answer and (tagged := read_completion(answer, actions=True)).answer is not None:
-            answer, thought = tagged.answer or "", thought or tagged.thought or ""
-        used = {name for names in roles.values() for name in names}
-        return Row(
-            [image for name in roles["image"] for image in self._images(cells.get(name))],
-            self.options.question or text["question"],
-            answer,
-            thought.strip().removeprefix("<think>").removesuffix("</think>"),
-            split_name(text["split"]) or split,
-            {name: _own(value) for name, value in cells.items() if name not in used},
-            where=where,
-        )
+    def _fill(self, row: Row, cells: dict[str, Any], roles: Roles) -> None:
+        given = {role: [cells.get(name) for name in names] for role, names in roles.items()}
+        text = {role: "\n".join(filter(None, map(cell_text, given[role]))) for role in ("question", "thought", "split")}
+        row.note(*(cell.note for role in given for cell in given[role] if isinstance(cell, Noted)))
+        row.note(*["columns"] * any(len(given[role]) > 1 for role in ("question", "thought", "answer")))
+        row.question, row.split = self.options.question or text["question"], split_name(text["split"]) or row.split
+        row.thought = text["thought"].strip().removeprefix("<think>").removesuffix("</think>")
+        row.images = [image for cell in given["image"] for image in read_images(cell, self.image_root)]
+        if any(isinstance(cell, str) for cell in given["image"]) and any(isinstance(i, bytes) for i in row.images):
+            row.note("inline_images")
+        self._answer(row, given["answer"], roles["answer"])
+        offered = self._options(row, given["options"])
+        used = {name for role, names in roles.items() for name in names if role != "options" or offered}
+        row.columns = {name: _own(value) for name, value in cells.items() if name not in used}
+        if self.options.kind == "number" and not row.options and any(map(is_prose, accepted(row.answer))):
+            row.note("unusable")
+            raise BadRecordError(f"the answer is prose, with no boxed or final number: {row.answer[:60]}")
 
-    def _images(self, cell: Any) -> list[ImageSource]:
-        if isinstance(cell, list):
-            return [image for item in cell for image in self._images(item)]
-        if isinstance(cell, dict):
-            return self._images(cell.get("bytes") or cell.get("path"))
-        if isinstance(cell, bytes):
-            return [cell]
-        written = cell_text(cell).strip()
-        if re.match(r"""\[\s*["']""", written) and written.endswith("]"):  # a list, as a CSV file holds one
-            return self._images([name for _, name in re.findall(r"""(["'])(.+?)\1""", written)])
-        if re.match(r"(https?|s3|gs)://", written):
-            raise BadRecordError(f"the image is an address, {written[:80]}. Download it, and give its path")
-        if "\0" in written:
-            raise BadRecordError("the image's path holds a NUL character")
-        return [self.image_root / written.strip('"').replace("\\", "/")] if written else []
+    def _answer(self, row: Row, cells: list[Any], names: list[str]) -> None:
+        options, cell = self.options, cells[0] if len(cells) == 1 else cells
+        if options.kind not in ("auto", *LISTING):  # such a kind reads its gold itself
+            answer, thought = final_answer(text) if "</a" in (text := cell_text(cell)) else (None, "")
+            row.answer, row.thought = text if answer is None else answer, row.thought or thought
+            return
+        if options.label_names:
+            cell = _class_name(cell_text(cell).strip(), options.label_names)
+        corners = len(cells) in (2, 4) and not any(word in name for name in names for word in ("answer", "label"))
+        if options.kind == "auto" and (corners or names in (["bbox"], ["box"], ["point"]) or options.coordinates):
+            row.kind = "point"
+        if (row.kind or options.kind) == "point" and len(cells) > 1:
+            cell = [Number(cell_text(each).strip().replace(",", ".")) for each in cells]
+            row.sized_box = names[-1].split("_")[-1] in ("h", "height")
+        row.typed_number = is_number(cell)
+        read_gold(row, cell, row.kind or options.kind, plural=len(cells) > 1 or names == ["answers"])
+        if (row.kind or options.kind) in ("auto", "number") and not row.typed_number:
+            settle_decimal_mark(row, getattr(options, "decimal", "."), options.kind)
+
+    def _options(self, row: Row, cells: list[Any]) -> bool:
+        """Where the user asks for numbers and the gold is one, the question is asked without its options."""
+        if not cells or self.options.kind not in ("auto", "choice", "text", "number"):
+            return False
+        options = read_options(cells)
+        if self.options.kind == "number" and any(match_number(row.answer, option) for option in options):
+            return False
+        row.options = options or None
+        return True
+
+
+def _class_name(number: str, names: list[str]) -> str:
+    if not number.isdecimal() or int(number) >= len(names):
+        raise BadRecordError(f"the answer `{number[:60]}` is not a position in `label_names`, counted from 0")
+    return names[int(number)]
 
 
 def offer_labels(rows: list[Row]) -> None:
     """Adds the distinct answers to each question."""
-    spellings = sorted({row.answer.strip() for row in rows} - {""}, reverse=True)
-    labels = [label for _, label in sorted({label.casefold(): label for label in reversed(spellings)}.items())]
+    answers = {answer.strip() for row in rows if not row.problem for answer in accepted(row.answer)}
+    labels = [label for _, label in sorted({label.casefold(): label for label in sorted(answers - {""})}.items())]
     if len(labels) > MAX_LABELS:
         raise TonError(
             f"dataset.offer_labels: there are {len(labels)} labels, over the limit of {MAX_LABELS}. Turn it off."
@@ -120,21 +126,6 @@ def offer_labels(rows: list[Row]) -> None:
     for row in rows:
         if row.question.strip():
             row.question = f"{row.question.rstrip()}\nChoose one of: {'; '.join(labels)}"
-
-
-def cell_text(cell: Any) -> str:
-    if isinstance(cell, list):  # JSON's numbers were read as text, which a point must not keep in quotes
-        return cell_text(cell[0]) if len(cell) == 1 else f"[{', '.join(map(cell_text, cell))}]"
-    if isinstance(cell, dict):
-        fields = {
-            key: cell_text(value) if isinstance(value, list) else value
-            for key, value in cell.items()
-            if value is not None
-        }
-        return json.dumps(fields, ensure_ascii=False, default=str)
-    if isinstance(cell, bool):
-        return json.dumps(cell)
-    return "" if cell is None or cell != cell else str(cell)
 
 
 def _own(cell: Any) -> Any:

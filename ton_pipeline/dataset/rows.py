@@ -1,6 +1,6 @@
 """What sources yield, before images are read and splits are made."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,11 +30,26 @@ class Row:
     """Where a user finds the row, for the `rejects` table."""
     problem: str | None = None
     """Why the row is to be rejected, if the source knows already."""
+    options: Sequence[str] | None = None
+    """For multiple choice. They are lettered in the question, and the answer is a letter, an index or an option."""
+    notes: tuple[str, ...] = field(default=(), init=False)
+    typed_number: bool = field(default=False, init=False)
+    """The file stores the answer as a number."""
+    sized_box: bool = field(default=False, init=False)
+    """The answer's last columns are a width and a height."""
+
+    def note(self, *names: str) -> None:
+        """Records names of `notes.NOTES`."""
+        self.notes = tuple(dict.fromkeys((*self.notes, *names)))
+
+
+class BadRecordError(Exception):
+    """Why a row is rejected."""
 
 
 @dataclass(frozen=True)
 class Stream:
-    """Rows that are read on demand, for each split. A limit takes the first ones, and the rest are never fetched."""
+    """Rows that are read on demand, for each split. A limit takes the first ones, so a source shuffles them for it."""
 
     splits: dict[str, Iterable[Row]]
 
@@ -46,6 +61,9 @@ class Context:
     sampled: bool = False
     """Only some rows are wanted."""
     commits: dict[str, str] = field(default_factory=dict)
+    warn: Callable[[str], None] = lambda text: None
+    columns: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    """Sources record here which columns of each file play which role."""
 
     def require(self, *downloads: tuple[Path, str]) -> None:
         """Stops unless the user has put each download, given by its path and its address, in its place."""

@@ -1,10 +1,12 @@
 """Which rows feed which split."""
 
+import difflib
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ton_pipeline.dataset.folders import USUAL
 from ton_pipeline.dataset.reading import read_source
 from ton_pipeline.dataset.rows import Context, Row, Stream
 from ton_pipeline.errors import TonError, suggest
@@ -17,7 +19,7 @@ DEFAULT_FRACTIONS = {"validation": 0.1, "test": 0.2}
 @dataclass(frozen=True)
 class Feed:
     rows: Iterable[Row]
-    kind: str
+    source: Source
     shares: dict[str, float]
     """The splits that these rows go to."""
 
@@ -31,7 +33,7 @@ class Feed:
 
 
 def feeds(options: DatasetOptions, context: Context) -> list[Feed]:
-    supplied = {name: (rows, options.main.kind) for name, rows in _splits(options.main, context, "dataset").items()}
+    supplied = {name: (rows, options.main) for name, rows in _splits(options.main, context, "dataset").items()}
     for name, source in options.splits.items():
         found = _splits(source, context, f"dataset.splits.{name}")
         if name not in found and len(found) > 1:
@@ -39,7 +41,11 @@ def feeds(options: DatasetOptions, context: Context) -> list[Feed]:
                 f"dataset.splits.{name}: the source has the splits {', '.join(found)}. "
                 f"Pick one, as in `use: {{{name}: {next(iter(found))}}}`."
             )
-        supplied[name] = (found.get(name) or next(iter(found.values())), source.kind)
+        supplied[name] = (found.get(name) or next(iter(found.values())), source)
+
+    for name in supplied:
+        if not any(usual in name for usual in USUAL) and (near := difflib.get_close_matches(name, USUAL, 1, 0.7)):
+            context.warn(f"The split `{name}` is held out as a split of its own. Did you mean `{near[0]}`?")
 
     fractions = options.common.fractions
     if fractions is None:
@@ -56,10 +62,10 @@ def feeds(options: DatasetOptions, context: Context) -> list[Feed]:
     return [
         Feed(
             _shuffled(rows, context.seed) if options.common.limit and isinstance(rows, list) else rows,
-            kind,
+            source,
             training if name == "train" else {name: 1.0},
         )
-        for name, (rows, kind) in supplied.items()
+        for name, (rows, source) in supplied.items()
     ]
 
 

@@ -1,6 +1,7 @@
 """The dataset stage: rows become examples or rejects."""
 
 import functools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sized
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -8,10 +9,13 @@ from itertools import islice
 from pathlib import Path
 
 from ton_pipeline.answers.scoring import Scorer
-from ton_pipeline.dataset.checks import clean
+from ton_pipeline.dataset.boxes import to_unit
+from ton_pipeline.dataset.checks import mismatch, prepare
+from ton_pipeline.dataset.copies import copies
 from ton_pipeline.dataset.images import BadImageError, StoredImage, store_image
+from ton_pipeline.dataset.options import Readings, settle
 from ton_pipeline.dataset.own_columns import column_name, with_own_columns
-from ton_pipeline.dataset.rows import Context, ImageSource, Row
+from ton_pipeline.dataset.rows import BadRecordError, Context, ImageSource, Row
 from ton_pipeline.dataset.splits import Feed, feeds
 from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.experiment.dataset_keys import Dataset, parse_dataset
@@ -19,6 +23,7 @@ from ton_pipeline.hashing import digest
 from ton_pipeline.job import Figures, Job
 from ton_pipeline.store.tables import Record, as_table, write_table
 
+LONG_ANSWER, MOST_CAUSES = 120, 8
 BATCH = 32
 THREADS = 4
 
@@ -26,11 +31,12 @@ THREADS = 4
 def run(job: Job) -> Figures:
     options = parse_dataset(job.params["dataset"])
     common = options.common
-    context = Context(job.project, common.seed, bool(common.limit), job.params.get("commits", {}))
+    context = Context(job.project, common.seed, bool(common.limit), job.params.get("commits", {}), job.warn)
     intake = _Intake(job, common)
     with ThreadPoolExecutor(THREADS) as pool:
         for feed in feeds(options, context):
             intake.take(feed, pool)
+    intake.settle_options()
 
     examples, rejects = sorted(intake.examples, key=lambda record: record["example_id"]), intake.rejects
     if not examples or len(rejects) > common.max_rejected * (len(examples) + len(rejects)):
@@ -43,22 +49,45 @@ def run(job: Job) -> Figures:
     write_table(job.out, "origins", examples)
     write_table(job.out, "rejects", rejects)
 
+    if rejects:
+        job.warn(f"{len(rejects)} rows were rejected. The table `rejects` says which, and why.")
+    if dark := sum(image.dark for image in intake.images.values()):
+        job.warn(f"{dark} images are nearly black, so a model will see little in them. Check how they were saved.")
+    if long := sum(e["kind"] == "text" and len(e["answer"]) > LONG_ANSWER and e["answer"][0] != "[" for e in examples):
+        job.warn(f"{long} answers are long texts, which a reply must match word for word. Is this the right column?")
+    return {
+        "examples": len(examples),
+        "splits": dict(sorted(Counter(example["split"] for example in examples).items())),
+        "kinds": dict(Counter(example["kind"] for example in examples).most_common()),
+        "images": len(intake.images),
+        "rejected": len(rejects),
+        "causes": dict(Counter(_cause(reject["reason"]) for reject in rejects).most_common(MOST_CAUSES)),
+        "notes": dict(Counter(note for example in examples for note in example["notes"]).most_common()),
+        "columns": context.columns,
+        "overlap": _overlap(job, examples, intake.images),
+    }
+
+
+def _cause(reason: str) -> str:
+    """Without what is particular to one row."""
+    general = re.sub(r"(?<=image file) .*|(?<=^image) .*?(?= is | cannot )| ?\[.*\]|\d[\d,x]*\d? ?", "", reason)
+    return re.split(r": |\. ", general)[0]
+
+
+def _overlap(job: Job, examples: list[Record], stored: dict[str, StoredImage]) -> dict[str, int]:
+    """How many images of each held-out split are in `train`, as they are or as copies."""
     images: dict[str, set[str]] = defaultdict(set)
     for example in examples:
         images[example["split"]].update(example["images"])
-    overlap = {split: len(held & images.get("train", set())) for split, held in images.items() if split != "train"}
-    for split, count in sorted(overlap.items()):
-        if count:
-            job.warn(f"{count} images of `{split}` are also in `train`. The view `split_overlap` lists them.")
-    if rejects:
-        job.warn(f"{len(rejects)} rows were rejected. The table `rejects` says which, and why.")
-    return {
-        "examples": len(examples),
-        "splits": dict(sorted(intake.counts.items())),
-        "images": len(set().union(*images.values())),
-        "rejected": len(rejects),
-        "overlap": dict(sorted(overlap.items())),
-    }
+    train = images.pop("train", set())
+    thumbnails = [{name: stored[name].thumbnail for name in part} for part in (stored.keys() - train, train)]
+    copied = dict(copies(job.project, *thumbnails))
+    write_table(job.out, "copies", [{"image_hash": own, "train_image_hash": of} for own, of in sorted(copied.items())])
+    for split, held in sorted(images.items()):
+        for found, how in ((train, "also in"), (copied.keys(), "resized or compressed copies of images in")):
+            if count := len(held & found):
+                job.warn(f"{count} images of `{split}` are {how} `train`. The view `split_overlap` lists them.")
+    return {split: len(held & train) + len(held & copied.keys()) for split, held in sorted(images.items())}
 
 
 class _Intake:
@@ -67,6 +96,8 @@ class _Intake:
         self.examples: list[Record] = []
         self.rejects: list[Record] = []
         self.counts: Counter[str] = Counter()
+        self.images: dict[str, StoredImage] = {}
+        self._golds: dict[int, list[tuple[Record, Readings]]] = defaultdict(list)
         self._repeats: Counter[str] = Counter()
         self._file = functools.cache(self._image)
 
@@ -74,15 +105,29 @@ class _Intake:
         rows: Iterator[Row] = iter(feed.rows)
         label, seen = "/".join(feed.shares), 0
         while not all(map(self._full, feed.shares)) and (batch := list(islice(rows, BATCH))):
+            readings = [prepare(row, feed.source) for row in batch]
             for row in batch:
-                row.kind = row.kind or feed.kind
-                row.problem = clean(row, self.scorer)
-            for row, images in zip(batch, pool.map(self._images, batch), strict=True):
-                if not all(map(self._full, feed.shares)):
-                    self._add(row, images, feed)
+                row.problem = row.problem or mismatch(row, self.scorer)
+            for row, images, reading in zip(batch, pool.map(self._images, batch), readings, strict=True):
+                if not all(map(self._full, feed.shares)) and (record := self._add(row, images, feed)) and reading:
+                    self._golds[id(feed.source)].append((record, reading))
             seen += len(batch)
             self.job.progress(label, seen, len(feed.rows) if isinstance(feed.rows, Sized) else seen + BATCH)
         self.job.progress(label, seen, seen)
+
+    def settle_options(self) -> None:
+        """Whether a gold is a letter, an index or an option's text shows only in all the rows of its source."""
+        for golds in self._golds.values():
+            letters, warning = settle([readings for _, readings in golds])
+            for (record, _), letter in zip(golds, letters, strict=True):
+                record["answer"] = letter
+                if letter is None:
+                    self.rejects.append(
+                        {"source_row": record["source_row"], "reason": "the answer is none of the options"}
+                    )
+            if warning:
+                self.job.warn(warning)
+        self.examples = [record for record in self.examples if record["answer"]]
 
     def _full(self, split: str) -> bool:
         return split in self.options.limit and self.counts[split] >= self.options.limit[split]
@@ -97,16 +142,21 @@ class _Intake:
             row.problem = str(error)
             return []
 
-    def _add(self, row: Row, images: list[StoredImage], feed: Feed) -> None:
+    def _add(self, row: Row, images: list[StoredImage], feed: Feed) -> Record | None:
+        if row.kind == "point" and not row.problem:
+            try:
+                to_unit(row, feed.source, images[-1].size)
+            except BadRecordError as error:
+                row.problem = str(error)
         group = None if row.problem else self._group(row, images[0], feed)
         if group is None:
             self.rejects.append(
                 {"source_row": row.where, "reason": row.problem or f"`{self.options.group_by}` is empty"}
             )
-            return
+            return None
         split = feed.split_of(group, self.options.seed)
         if self._full(split):
-            return
+            return None
         example_id = digest([image.original for image in images], row.question)[:16]
         self._repeats[example_id] += 1
         repeat = self._repeats[example_id]
@@ -123,8 +173,15 @@ class _Intake:
                 "images": [image.stored for image in images],
                 "columns": row.columns,
                 "source_row": row.where,
+                "source_image": self._name(row.images[0]),
+                "notes": row.notes,
             }
         )
+        self.images.update((image.stored, image) for image in images)
+        return self.examples[-1]
+
+    def _name(self, image: ImageSource) -> str | None:
+        return str(image).removeprefix(f"{self.job.project.root}/") if isinstance(image, Path) else None
 
     def _group(self, row: Row, image: StoredImage, feed: Feed) -> str | None:
         if not self.options.group_by or len(feed.shares) == 1:

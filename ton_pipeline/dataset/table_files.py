@@ -2,7 +2,6 @@
 
 import csv
 import datetime
-import io
 import json
 import re
 import zipfile
@@ -12,6 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ton_pipeline.dataset.cells import Noted, Number
+from ton_pipeline.dataset.image_cells import is_image
 from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.experiment.dataset_keys import Table
 
@@ -49,22 +50,8 @@ def read_entries(file: Path, options: Table, header_score: HeaderScore) -> Itera
     return _under_header(file, _delimited(file, text, header_score), header_score)
 
 
-def parquet_entries(files: Iterable[Path]) -> Iterator[Entry]:
-    """A few rows at a time, because they may hold the images themselves."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    for file in files:
-        try:
-            records = (record for batch in pq.ParquetFile(file).iter_batches(64) for record in batch.to_pylist())
-            yield from (Entry(f"{file.name} row {number}", cells) for number, cells in enumerate(records, 1))
-        except (pa.ArrowInvalid, OSError) as error:
-            raise TonError(f"{file.name} is not a whole Parquet file: {error}") from error
-
-
 def _json(file: Path, text: str) -> Iterator[Entry]:
-    # Numbers stay as they are written: 1.10 is not 1.1.
-    decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None).decode
+    decode = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=lambda _: None).decode
     try:
         whole = decode(text)
     except (ValueError, RecursionError) as error:
@@ -73,7 +60,11 @@ def _json(file: Path, text: str) -> Iterator[Entry]:
         whole = None
     if isinstance(whole, dict):
         lists = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-        whole = lists[0] if len(lists) == 1 and not any("image" in key.lower() for key in whole) else [whole]
+        if len(whole) > 1 and all(isinstance(value, dict) for value in whole.values()):  # records by their ids
+            whole = [{"id": key, **record} for key, record in whole.items()]
+        else:
+            wrapped = len(lists) == 1 and not any("image" in key.lower() or key == "messages" for key in whole)
+            whole = lists[0] if wrapped else [whole]
     if isinstance(whole, list):
         yield from (_json_entry(f"{file.name} record {number}", record) for number, record in enumerate(whole, 1))
         return
@@ -101,26 +92,42 @@ def _delimited(file: Path, text: str, header_score: HeaderScore) -> Grid:
     }
     separator, start = max(fits, key=lambda choice: fits[choice] if fits[choice][0] else (0, 0, 0), default=(",", 0))
     # Reading starts at the header, so that a stray quote in a title cannot swallow it.
-    body = io.StringIO(text.split("\n", start)[-1])
-    reader = csv.reader(_closed_quotes(body), delimiter=separator, skipinitialspace=True)
-    line = start + 1
-    for cells in reader:
-        if cells and cells[-1].endswith(_END):
-            if cells != [_END]:
-                raise TonError(f"{file.name} line {line}: a quote opens and never closes. Close it, or double it.")
-            return
-        yield line, cells
-        line = start + reader.line_num + 1
+    lines, at = text.split("\n"), start
+    while at < len(lines):
+        cells, taken = _record(lines, at, separator)
+        if cells is None and separator == "\t":  # a TSV file is often written with no quoting at all
+            cells, taken = [Noted(cell, "quotes") if '"' in cell else cell for cell in lines[at].split("\t")], 1
+        elif cells is None:
+            raise TonError(f"{file.name} line {at + 1}: a quote opens and never closes. Close it, or double it.")
+        yield at + 1, cells
+        at += taken
 
 
-_END = "\0end"
+def _record(lines: list[str], at: int, separator: str) -> tuple[list[str] | None, int]:
+    """The cells that start at a line, and how many lines they take. None where a quote runs on into another row."""
+
+    def until_the_next_row() -> Iterator[str]:
+        for number in range(at, len(lines)):
+            if number > at and len(cells := lines[number].split(separator)) > 1 and _has_image(cells):
+                break
+            yield lines[number] + "\n"
+        raise csv.Error
+
+    reader = csv.reader(until_the_next_row(), delimiter=separator, skipinitialspace=True, strict=separator == "\t")
+    try:
+        return next(reader), reader.line_num
+    except csv.Error:
+        return None, 1
 
 
-def _closed_quotes(lines: Iterable[str]) -> Iterator[str]:
-    """Adds a last line, which an unclosed quote takes into its cell."""
-    for line in lines:
-        yield line if line.endswith("\n") else f"{line}\n"
-    yield _END
+def _has_image(cells: list[str]) -> bool:
+    """Not counting an image that follows the end of a quoted cell, which is the rest of the same row."""
+    for cell in cells:
+        if is_image(cell.strip('"') if cell.count('"') == 2 else cell):
+            return True
+        if cell.count('"') % 2:
+            break
+    return False
 
 
 def _sheet(file: Path, wanted: str | None, header_score: HeaderScore) -> Grid:
@@ -162,8 +169,29 @@ def _shown(value: Any, number_format: str | None) -> str:
         padded = f"{value:0{len(digits[1]) + (decimals and decimals + 1)}.{decimals}f}"
         return (padded if f"{float(padded):.15g}" == f"{value:.15g}" else f"{value:.15g}") + digits[3]
     if isinstance(value, datetime.datetime):
+        if value.time() != datetime.time() and not value.second and "s" not in (number_format or "s").lower():
+            return Noted(value.isoformat(" ", "minutes"), "times")
         return value.isoformat(" ").removesuffix(" 00:00:00")
+    if isinstance(value, datetime.time | datetime.timedelta):
+        return _clock(value, (number_format or "").lower())
     return "" if value is None else str(value)
+
+
+def _clock(value: datetime.time | datetime.timedelta, number_format: str) -> str:
+    """The seconds are left out where the sheet hides them and they are zero."""
+    span = value if isinstance(value, datetime.timedelta) else None
+    seconds = round(span.total_seconds()) if span is not None else value.hour * 3600 + value.minute * 60 + value.second  # type: ignore[union-attr]
+    hours, minutes, seconds = seconds // 3600, seconds // 60 % 60, seconds % 60
+    half = "" if "am/pm" not in number_format else " AM" if hours < 12 else " PM"
+    parts = [
+        f"{(hours - 1) % 12 + 1 if half else hours:0{1 + ('hh' in number_format)}}",
+        f"{minutes:02}",
+        f"{seconds:02}",
+    ]
+    shown = (
+        ":".join(parts[int("h" not in number_format and not hours) : 2 + bool("s" in number_format or seconds)]) + half
+    )
+    return shown if shown == str(value) else Noted(shown, "times")
 
 
 def _under_header(file: Path, grid: Grid, header_score: HeaderScore) -> Iterator[Entry]:

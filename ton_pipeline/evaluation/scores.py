@@ -17,8 +17,11 @@ def run(job: Job) -> Figures:
     with PaperScorer() as paper:
         for done, record in enumerate(records, 1):
             example, frame = examples[record["example_id"]], tuple(record["frame"])
-            completion, match = scorer.score(example.kind, record["completion"], example.answer, frame)
+            completion, match = scorer.score(
+                example.kind, record["completion"], example.answer, frame, example.question
+            )
             record |= {
+                "predicted_answer": completion.text.strip() if completion.bare else completion.answer,
                 "format_ok": completion.format_ok,
                 "skipped": completion.skipped,
                 # A bare answer that was cut off is only the start of one.

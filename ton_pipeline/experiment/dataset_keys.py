@@ -11,17 +11,24 @@ from ton_pipeline.experiment.section import Count, Rate, Section, named
 from ton_pipeline.experiment.validation import validate
 from ton_pipeline.plugins import is_plugin
 
-Kind = Annotated[str, named(*KINDS)]
-Role = Literal["image", "question", "answer", "thought", "split"]
+Kind = Annotated[str, named("auto", *KINDS)]
+Role = Literal["image", "question", "answer", "options", "thought", "split"]
+ADDED = ("option_answers", "label_names", "coordinates", "box", "choices")
+"""Keys that are left out of the parameters unless they are set, so that older outputs keep their keys."""
 
 
 class Source(Section):
-    source: str
+    source: str = "table"
     """A built-in source, or your own `file.py:function`."""
     kind: Kind = "number"
-    """How answers are matched: `number`, `text`, `choice`, `point`, `action`, or your own `file.py:function`."""
+    """How answers are matched: `number`, `text`, `choice`, `point`, `action`, or your own `file.py:function`.
+    `auto` infers it for each row, and is the default of `table` and `hub`."""
     use: dict[str, str] | None = None
     """Which of the source's splits to take, and as what: `{train: validation, test: test}`. By default all."""
+
+    def as_written(self) -> dict[str, Any]:
+        unset = {key for key in ADDED if key in type(self).model_fields and getattr(self, key) is None}
+        return self.model_dump(mode="json", exclude=unset)
 
     def local_path(self) -> str | None:
         return getattr(self, "path", None)
@@ -69,6 +76,14 @@ class Geometry3k(Source):
     """The folder of the raw release. Without it, the Hub's hiyouga/geometry3k is read."""
     revision: str | None = None
     """The revision of the Hub copy."""
+    choices: bool | None = None
+    """Ask with the four choices, and take their letter as the answer. It needs the raw release."""
+
+    @model_validator(mode="after")
+    def _choices_are_at_hand(self) -> Self:
+        if self.choices and not self.path:
+            raise ValueError("`choices` needs the raw release. Set `path`.")
+        return self
 
     def hub_repo(self) -> tuple[str, str | None] | None:
         return None if self.path else ("hiyouga/geometry3k", self.revision)
@@ -94,21 +109,38 @@ class Aitz(Source):
     """Earlier actions shown in the question."""
 
 
+class Detection(Source):
+    path: str
+    """The folder that holds the annotations and the images."""
+    questions: Annotated[list[Literal["count", "point"]], Field(min_length=1)] = ["count", "point"]
+    """What to ask about each class in an image."""
+    classes: Annotated[list[str], Field(min_length=1)] | None = None
+    """The classes to ask about. By default all."""
+
+
 class Records(Source):
-    kind: Kind = "text"
+    kind: Kind = "auto"
     columns: dict[Role, str | list[str]] = {}
-    """Your column for `image` (or a list of them), `question`, `answer`, `thought` or `split`."""
+    """Your column, or list of columns, for `image`, `question`, `answer`, `options`, `thought` or `split`."""
     question: str | None = None
     """One question for every row."""
     offer_labels: bool = False
     """List the file's distinct answers in the question, as choices."""
     image_root: str | None = None
     """The folder that image cells are relative to. By default the table's own."""
+    option_answers: Literal["letter", "text", "index0", "index1"] | None = None
+    """What the answer of a row with options is. An index counts from 0 or from 1. By default the rows show it."""
+    label_names: list[str] | None = None
+    """The names of the classes 0, 1, 2 and so on, for a file that has only their numbers."""
+    coordinates: Literal["unit", "pixels", "thousandths", "percent"] | None = None
+    """The units of points and boxes. By default 0 to 1, or pixels for an answer with a value of 2 or more."""
+    box: Literal["xyxy", "xywh", "cxcywh"] | None = None
+    """A box is two corners (the default), a corner and a size, or a centre and a size."""
 
 
 class Table(Records):
     path: str
-    """A CSV, TSV, JSON, JSON Lines, Parquet or xlsx file, or a folder of Parquet files."""
+    """A CSV, TSV, JSON, JSON Lines, Parquet or xlsx file, a folder of those, or a folder of images."""
     sheet: str | None = None
     """The worksheet of an xlsx file, where several have data."""
     encoding: str = "utf-8-sig"
@@ -146,6 +178,9 @@ SOURCES: dict[str, type[Source]] = {
     "geometry3k": Geometry3k,
     "tabmwp": TabMwp,
     "aitz": Aitz,
+    "voc": Detection,
+    "coco": Detection,
+    "yolo": Detection,
     "table": Table,
     "hub": Hub,
 }
@@ -184,8 +219,8 @@ class DatasetOptions:
         return [self.main, *self.splits.values()]
 
     def as_written(self) -> dict[str, Any]:
-        splits = {name: source.model_dump(mode="json") for name, source in self.splits.items()}
-        return {**self.common.model_dump(mode="json"), **self.main.model_dump(mode="json"), "splits": splits}
+        splits = {name: source.as_written() for name, source in self.splits.items()}
+        return {**self.common.model_dump(mode="json"), **self.main.as_written(), "splits": splits}
 
 
 def parse_dataset(given: object) -> DatasetOptions:
@@ -204,7 +239,7 @@ def parse_dataset(given: object) -> DatasetOptions:
 
 
 def _source(given: object, key: str, also: list[str] | None = None, like: Source | None = None) -> Source:
-    name = given.get("source") if isinstance(given, dict) else None
+    name = given.get("source", "table" if "path" in given else None) if isinstance(given, dict) else None
     if not isinstance(given, dict) or not isinstance(name, str):
         raise TonError(f"{key}.source: this key is required. {suggest('', SOURCES)}")
     if name not in SOURCES and not is_plugin(name):
@@ -213,5 +248,7 @@ def _source(given: object, key: str, also: list[str] | None = None, like: Source
     for unknown in given.keys() - schema.model_fields.keys() if schema is not Own else ():
         hint = suggest(unknown, [*schema.model_fields, *(also or [])])
         raise TonError(f"{key}.{unknown}: unknown key for the source `{name}`. {hint}")
-    inherited = {"kind": like.kind} if like and issubclass(schema, Records | Own) else {}
+    inherited = {}
+    if like and issubclass(schema, Records | Own) and ("kind" in like.model_fields_set or like.kind != "auto"):
+        inherited = {} if isinstance(like, Detection) else {"kind": like.kind}
     return validate(schema, inherited | given, key)

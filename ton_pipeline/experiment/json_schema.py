@@ -16,10 +16,11 @@ Schema = dict[str, Any]
 
 def json_schema() -> Schema:
     """It knows keys, types and ranges. Rules between keys are left to `ton status`."""
-    models: list[type[BaseModel]] = [Settings, Report, Dataset, *SOURCES.values()]
+    models: list[type[BaseModel]] = [Settings, Report, Dataset, *dict.fromkeys(SOURCES.values())]
     known = models_json_schema([(model, "validation") for model in models])[1]["$defs"]
     settings, common = (known.pop(model.__name__)["properties"] for model in (Settings, Dataset))
-    sources = {name: known.pop(model.__name__)["properties"] for name, model in SOURCES.items()}
+    sources = {name: known[model.__name__]["properties"] for name, model in SOURCES.items()}
+    known = {name: each for name, each in known.items() if name not in {model.__name__ for model in SOURCES.values()}}
     splits = {"splits": _or_null(_named(_source(sources, {})))}
     arms = _named(_or_null(_keys(settings)))
     whole = settings | {"dataset": _source(sources, common | splits), "report": {"$ref": "#/$defs/Report"}}

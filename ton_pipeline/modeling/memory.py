@@ -158,7 +158,7 @@ def training_step(shape: Shape, training: Training, batch: MicroBatch) -> Parts:
     head = 0 if training.rank else shape.vocabulary * shape.text.hidden * width  # its gradient, before it is added
     layer = batch.tokens * width * 2 * shape.text.intermediate  # the gradients inside an MLP
     encoding = shape.vision.working(patches // batch.prompts, width)
-    return parts | {"activations": max(activations + max(logits + head, layer), encoding)}
+    return parts | {"activations": max(activations + max(logits, logits / 3 + head, layer), encoding)}
 
 
 def decoding(shape: Shape, width: int, batch: MicroBatch) -> Parts:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from ton_pipeline.modeling import attention
 from ton_pipeline.modeling.families import Family
 from ton_pipeline.modeling.linear import onednn_is_faster, use_onednn
+from ton_pipeline.modeling.lora import fuse_adapters
 from ton_pipeline.modeling.packing import Pack, Row, pack_rows
 from ton_pipeline.modeling.sequences import Prompt
 from ton_pipeline.modeling.varlen import Kernel
@@ -48,9 +49,7 @@ class PackedModel:
         model.set_attn_implementation(attention.NAME)
         if model.device.type == "cpu" and onednn_is_faster():
             use_onednn(model)
-        for module in model.modules():  # PEFT would widen each input to float32, for autocast to narrow it again
-            if hasattr(module, "cast_input_dtype_enabled"):
-                module.cast_input_dtype_enabled = False
+        fuse_adapters(model)
         plain_forward = model.forward
 
         # DDP and FSDP act around `forward`, so packed passes enter through it.

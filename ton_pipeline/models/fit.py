@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterable
 
+from ton_pipeline.answers.accepted import accepted
 from ton_pipeline.dataset.examples import Example, held_out, read_examples, training_examples
 from ton_pipeline.errors import TonError
 from ton_pipeline.modeling.sequences import Prompt
@@ -73,4 +74,4 @@ def _refuse_a_small_disk(source: ModelSource, method: str) -> None:
 
 def answer_tokens(prompter: Prompter, examples: list[Example]) -> int:
     """Room for a reply that is only an answer."""
-    return 8 + len(prompter.encode(max((example.answer for example in examples), key=len)))
+    return 8 + len(prompter.encode(max((each for example in examples for each in accepted(example.answer)), key=len)))

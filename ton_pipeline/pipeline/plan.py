@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ton_pipeline import machine
-from ton_pipeline.dataset.reading import watched_files
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.loading import Experiment, load_experiments
 from ton_pipeline.experiment.schema import MICRO_BATCH_KEYS, PRICES, Report, Settings
 from ton_pipeline.hashing import digest, file_digest
+from ton_pipeline.pipeline.dataset_params import dataset_params
 from ton_pipeline.pipeline.stages import STAGES
 from ton_pipeline.plugins import is_plugin, plugin_file
 from ton_pipeline.project import Project
@@ -90,12 +90,8 @@ class _Planner:
 
     def nodes(self) -> list[Node]:
         options = self.experiment.dataset
-        sources = options.sources()
-        params = {
-            "dataset": options.as_written(),
-            "data_files": [fingerprint(self.project, watched_files(source, self.project)) for source in sources],
-        }
-        dataset = self._add("dataset", params, {}, code=[name for s in sources for name in (s.source, s.kind)])
+        code = [name for source in options.sources() for name in (source.source, source.kind)]
+        dataset = self._add("dataset", dataset_params(self.project, options, self._code("dataset", code)), {}, code)
         for arm, settings in self.experiment.arms.items():
             thoughts = self._thoughts(arm, settings, dataset) if settings.sft else None
             for seed in settings.seeds:
@@ -193,9 +189,7 @@ class _Planner:
         seed: int | None = None,
         settings: Settings | None = None,
     ) -> Node:
-        """`code` lists the names that the stage calls. Those that are a user's put their file in its key."""
-        own = {name: file_digest(plugin_file(self.project, name)) for name in code or [] if is_plugin(name)}
-        params = {**params, "version": STAGES[stage].version, **({"code": own} if own else {})}
+        params = params | self._code(stage, code or [])
         name = self.experiment.name
         numbered = settings and seed is not None and len(settings.seeds) > 1
         asset = "/".join(filter(None, [name, arm, f"seed-{seed}" if numbered else None, stage]))
@@ -205,6 +199,11 @@ class _Planner:
         if settings and stage in MICRO_BATCH_KEYS:  # the default stays in the parameters, so no key depends on the card
             placement["fit_micro_batch"] = MICRO_BATCH_KEYS[stage] not in getattr(settings, stage).model_fields_set
         return self._nodes.setdefault(asset, Node(name, arm, seed, asset, stage, params, parents, placement))
+
+    def _code(self, stage: str, names: list[str]) -> dict[str, Any]:
+        """`names` are those that the stage calls. Those that are a user's put their file in its key."""
+        own = {name: file_digest(plugin_file(self.project, name)) for name in names if is_plugin(name)}
+        return {"version": STAGES[stage].version, **({"code": own} if own else {})}
 
     def _placement(self, settings: Settings) -> dict[str, Any]:
         placement = settings.model_dump(include={"execution", "vllm", "server", "report_to"})

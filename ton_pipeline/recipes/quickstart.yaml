@@ -21,7 +21,7 @@ grpo:
   learning_rate: 0.00003
   beta: 0
   max_tokens: 64
-evaluate: {max_tokens: 64, checkpoints: [sft, grpo], batch_size: 64, timed: 4}
+evaluate: {max_tokens: 64, checkpoints: [grpo], batch_size: 64, timed: 4}
 
 arms:
   routed:

@@ -2,12 +2,13 @@
 
 import json
 import tempfile
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 from transformers import GenerationConfig
 
-from ton_pipeline.dataset.examples import Example, held_out, read_examples
+from ton_pipeline.dataset.examples import Example, read_examples
 from ton_pipeline.experiment.schema import Evaluate, Image
 from ton_pipeline.job import Job
 from ton_pipeline.models.loading import ModelSource
@@ -17,6 +18,7 @@ from ton_pipeline.project import Project
 from ton_pipeline.prompts import wording_of
 from ton_pipeline.report.findings import findings
 from ton_pipeline.report.page import TEMPLATES
+from ton_pipeline.shipping.kinds import cues_of
 from ton_pipeline.shipping.settings import FILE, ExportSettings, fill
 from ton_pipeline.store.artifacts import Artifact
 from ton_pipeline.warehouse.query import rows_of
@@ -73,10 +75,14 @@ def _ancestry(node: Node) -> list[Node]:
 def _settings(source: ModelSource, dataset: Artifact, threshold: float | None) -> ExportSettings:
     job, forcing = source.job, source.prompter.forcing
     examples = read_examples(job.project, dataset.folder)
-    kind = min(examples, key=lambda example: example.split != "train").kind
+    training = [example for example in examples if example.split == "train"] or examples
+    kinds = [kind for kind, _ in Counter(example.kind for example in training).most_common()]
+    prompts = {kind: _prompt(source, [example for example in examples if example.kind == kind]) for kind in kinds}
     return ExportSettings(
-        prompt=_prompt(source, [example for example in held_out(examples, None) if example.kind == kind]),
-        kind=kind,
+        prompt=prompts[kinds[0]],
+        kind=kinds[0],
+        prompts=prompts if len(kinds) > 1 else {},
+        cues=cues_of(training) if len(kinds) > 1 else {},
         coordinates=source.prompter.coordinates,
         image=job.section(Image),
         stored_pixels=dataset.manifest["parameters"]["dataset"]["max_pixels"],

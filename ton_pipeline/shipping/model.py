@@ -19,6 +19,7 @@ from ton_pipeline.modeling.sequences import Engine, Prompt, Request
 from ton_pipeline.models.loading import device
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.project import Project
+from ton_pipeline.shipping.kinds import likeliest
 from ton_pipeline.shipping.settings import ExportSettings, fill
 
 MODES = ("auto", "think", "skip", "dial")
@@ -54,9 +55,21 @@ class Model:
             self._engine = EmbeddedEngine(prompter.packed(model))
 
     def ask(
-        self, image: Picture | list[Picture], question: str, mode: str = "auto", threshold: float | None = None
+        self,
+        image: Picture | list[Picture],
+        question: str,
+        mode: str = "auto",
+        threshold: float | None = None,
+        kind: str | None = None,
     ) -> Reply:
-        """`dial` skips where `p_skip` is above the threshold, by default the one chosen on validation."""
+        """`dial` skips where `p_skip` is above the threshold, by default the one chosen on validation.
+
+        A model that was trained on several kinds of answer tells the kind from the question, unless `kind` is given.
+        """
+        prompts = self._settings.prompts or {self._settings.kind: self._settings.prompt}
+        kind = kind or (likeliest(question, self._settings.cues) if len(prompts) > 1 else self._settings.kind)
+        if kind not in prompts:
+            raise TonError(f"The model was not trained on the kind `{kind}`. {suggest(kind, prompts)}")
         if mode not in MODES:
             raise TonError(f"There is no mode `{mode}`. {suggest(mode, MODES)}")
         if threshold is not None and (mode != "dial" or not 0 <= threshold <= 1):
@@ -66,17 +79,18 @@ class Model:
             raise TonError("This export has no threshold, which takes a validation split and all modes. Give one.")
         forcing, limit = self._prompter.forcing, self._settings.max_tokens
         with tempfile.TemporaryDirectory() as scratch:
-            prompt = self._prompt(Project(Path(scratch)), image if isinstance(image, list) else [image], question)
+            images = image if isinstance(image, list) else [image]
+            prompt = self._prompt(Project(Path(scratch)), images, question, kind)
             requests = [Request(prompt, 0, *forcing.steer(m)) for m in ("skip", "skip" if mode == "dial" else mode)]
             skip, generation = self._engine.generate(requests, limit, 0)
             p_skip = forcing.p_skip(skip.forced_log_probs)
             if mode == "dial" and threshold is not None and p_skip <= threshold:
                 (generation,) = self._engine.generate([Request(prompt, 0, *forcing.steer("think"))], limit, 0)
-        read = read_completion(self._prompter.decode(generation.ids), actions=self._settings.kind == "action")
+        read = read_completion(self._prompter.decode(generation.ids), actions=kind == "action")
         answer, thought = read.text.strip() if read.bare else read.answer, read.thought and read.thought.strip()
         return Reply(answer, thought, read.skipped, p_skip, read.text, len(generation.ids), prompt.frame)
 
-    def _prompt(self, scratch: Project, images: list[Picture], question: str) -> Prompt:
+    def _prompt(self, scratch: Project, images: list[Picture], question: str, kind: str) -> Prompt:
         """The images are normalised as the dataset stage did."""
         settings, prompter = self._settings, self._prompter
         if not images or not question.strip():
@@ -87,8 +101,10 @@ class Model:
         except BadImageError as error:
             raise TonError(f"The question cannot be asked: {error}.") from error
         files = tuple(image_path(scratch, each) for each in hashes)
-        example = Example("asked", "", files, question.strip(), "", settings.kind)
-        prompt = prompter.prompt(example, lambda each, frame: fill(settings.prompt, each, frame))
+        example = Example("asked", "", files, question.strip(), "", kind)
+        prompt = prompter.prompt(
+            example, lambda each, frame: fill(settings.prompts.get(kind, settings.prompt), each, frame)
+        )
         if len(prompt.ids) + settings.max_tokens > prompter.context:
             raise TonError(f"The prompt has {len(prompt.ids)} tokens, too many for the model's context. Shorten it.")
         return prompt

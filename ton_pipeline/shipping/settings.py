@@ -19,6 +19,10 @@ class ExportSettings(BaseModel):
     prompt: str
     """The user's turn, with `{question}`, and for points `{width}` and `{height}`."""
     kind: str
+    prompts: dict[str, str] = {}
+    """For a model that was trained on several kinds of answer, the prompt of each. `kind` is the commonest."""
+    cues: dict[str, dict[str, float]] = {}
+    """The commonest words of each kind's questions, by which a new question's kind is told."""
     coordinates: str
     image: Image
     stored_pixels: int

@@ -22,7 +22,8 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "image_hash": _TEXT,
         "images": pa.list_(_TEXT),
     },
-    "origins": {"example_id": _TEXT, "source_row": _TEXT},
+    "origins": {"example_id": _TEXT, "source_row": _TEXT, "source_image": _TEXT},
+    "copies": {"image_hash": _TEXT, "train_image_hash": _TEXT},
     "rejects": {"source_row": _TEXT, "reason": _TEXT},
     "thoughts": {"example_id": _TEXT, "thought": _TEXT, "origin": _TEXT},
     "pass_rates": {"example_id": _TEXT, "pass_rate": _REAL},
@@ -87,9 +88,10 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "completion_tokens": _INT,
         "thought_tokens": _INT,
         "p_skip": _REAL,
+        "predicted_answer": _TEXT,
     },
 }
-INCIDENTAL = ("timings.parquet", "latencies.parquet", "origins.parquet")
+INCIDENTAL = ("timings.parquet", "latencies.parquet", "origins.parquet", "copies.parquet")
 """Files that stay out of an output's content hash, because no later stage depends on them."""
 
 

@@ -2,6 +2,7 @@
 
 import re
 
+from ton_pipeline.answers.accepted import accepted
 from ton_pipeline.answers.completion import TAG
 
 FEWEST_CHARACTERS = 8
@@ -29,6 +30,6 @@ def fault_of(thought: str, answer: str, *, truncated: bool, control: re.Pattern[
     if _LEAK.search(thought):
         return "leaks that the answer was given"
     words = _FILLER.sub("", thought).casefold()
-    if words == _FILLER.sub("", answer).casefold() or len(words) < FEWEST_CHARACTERS:
+    if words in (_FILLER.sub("", each).casefold() for each in accepted(answer)) or len(words) < FEWEST_CHARACTERS:
         return "is only an answer"
     return None

@@ -16,6 +16,6 @@ def leads_to_answer(engine: Engine, prompter: Prompter, scorer: Scorer, pairs: l
     replies = engine.generate([Request(prompt) for prompt in prompts], answer_tokens(prompter, examples), 0)
     return [
         not reply.truncated
-        and scorer.score(example.kind, prompter.decode(reply.ids), example.answer, prompt.frame)[1].correct
-        for example, prompt, reply in zip(examples, prompts, replies, strict=True)
+        and scorer.score(e.kind, prompter.decode(reply.ids), e.answer, prompt.frame, e.question)[1].correct
+        for e, prompt, reply in zip(examples, prompts, replies, strict=True)
     ]

@@ -16,7 +16,9 @@ class Reward:
         self._own = [load_plugin(scorer.project, reference) for reference in settings.rewards]
 
     def __call__(self, example: Example, text: str, frame: Frame) -> Record:
-        completion, match = self._scorer.score(example.kind, text, example.answer, frame, bare_answers=False)
+        completion, match = self._scorer.score(
+            example.kind, text, example.answer, frame, example.question, bare_answers=False
+        )
         reward = completion.format_ok + match.outcome
         if completion.skipped:
             reward += self._settings.skip_reward + self._settings.skip_bonus * match.correct

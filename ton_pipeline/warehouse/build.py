@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 HERE = Path(__file__).parent
 TABLES = {
     "rejects": "rejects",
+    "copies": "image_copies",
     "thoughts": "thoughts",
     "steps": "training_steps",
     "rollouts": "rollouts",
@@ -31,6 +32,12 @@ TABLES = {
     "gains": "gains",
 }
 """The table that each stage file goes to."""
+
+# Scores that were stored without their parsed answer.
+_FILL_ANSWERS = r"""
+UPDATE predictions SET predicted_answer = regexp_extract(completion, '(?s)<(?:answer|action)>\s*(.*?)\s*</a', 1)
+WHERE predicted_answer IS NULL AND format_ok
+"""
 
 Found = list[tuple[Node, Artifact]]
 
@@ -81,6 +88,7 @@ def _write(file: Path, plan: Plan, found: Found) -> None:
         _load_examples(db, [(node, artifact) for node, artifact in found if node.stage == "dataset"])
         for node, artifact in found:
             _load(db, plan.project, node, artifact)
+        db.execute(_FILL_ANSWERS)
         _insert(db, "experiments", [{"experiment": name, **r.model_dump()} for name, r in plan.reports.items()])
         for script in ("views", "costs", "routing", "dial", "navigation", "paper"):
             db.execute((HERE / f"{script}.sql").read_text())

@@ -21,7 +21,8 @@ tables:
   slice_stats: Skip rate and accuracy by each of the source's own columns, averaged over seeds.
   dial: Accuracy against tokens, for every threshold on p_skip.
   thresholds: The threshold chosen on validation, and what it gives on each split.
-  split_overlap: Images of a held-out split that are also in train.
+  split_overlap: Images of a held-out split that are also in train, as they are or as copies.
+  image_copies: Held-out images that are a training image resized or compressed again.
   navigation_steps: The predictions on AITZ, with each step's place in its episode.
   navigation_stats: The AITZ metrics of each checkpoint, split, mode and domain.
   paper_table2: The paper's Table 2 beside the results of the recipe paper-table2, averaged over seeds.
@@ -34,7 +35,10 @@ columns:
   example_id: A hash of the example's pixels and question.
   split: train, validation, test, or the name of an out-of-domain split.
   question: The question, without image markers.
-  answer: The gold answer, as typed.
+  answer: The gold answer, as typed. Several accepted answers are a JSON list, and an option is its letter.
+  predicted_answer: The completion's one answer block, or all of a completion without tags. Otherwise NULL.
+  source_image: The path of the example's first image file, from the project's folder. NULL where it had no file.
+  train_image_hash: The training image of which it is a copy.
   kind: How the answer is matched.
   thought: The text of the think block.
   examples.thought: The thought that the source brought, if any.

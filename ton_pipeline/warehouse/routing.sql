@@ -59,7 +59,7 @@ FROM totals JOIN spread USING (experiment, arm, "checkpoint", split) ORDER BY AL
 
 CREATE VIEW slice_stats AS
 WITH own AS (
-    SELECT COLUMNS(* EXCLUDE (question, answer, thought, image_hash, images, source_row))::TEXT FROM examples
+    SELECT COLUMNS(* EXCLUDE (question, answer, thought, image_hash, images, source_row, source_image))::TEXT FROM examples
 ), slices AS (
     FROM own UNPIVOT (value FOR column_name IN (COLUMNS(* EXCLUDE (experiment, example_id, split))))
 )

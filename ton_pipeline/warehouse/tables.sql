@@ -1,7 +1,8 @@
 CREATE TABLE examples (
     experiment TEXT, example_id TEXT, split TEXT, question TEXT, answer TEXT, kind TEXT, thought TEXT,
-    image_hash TEXT, images TEXT[], source_row TEXT
+    image_hash TEXT, images TEXT[], source_row TEXT, source_image TEXT
 );
+CREATE TABLE image_copies (experiment TEXT, image_hash TEXT, train_image_hash TEXT);
 CREATE TABLE rejects (experiment TEXT, arm TEXT, seed INTEGER, stage TEXT, source_row TEXT, reason TEXT);
 CREATE TABLE thoughts (experiment TEXT, arm TEXT, example_id TEXT, thought TEXT, origin TEXT);
 CREATE TABLE training_steps (
@@ -17,7 +18,7 @@ CREATE TABLE predictions (
     experiment TEXT, arm TEXT, seed INTEGER, "checkpoint" TEXT, split TEXT, mode TEXT, example_id TEXT,
     completion TEXT, format_ok BOOLEAN, correct BOOLEAN, correct_paper BOOLEAN, correct_type BOOLEAN,
     skipped BOOLEAN, truncated BOOLEAN, prompt_tokens INTEGER, completion_tokens INTEGER, thought_tokens INTEGER,
-    p_skip DOUBLE
+    p_skip DOUBLE, predicted_answer TEXT
 );
 CREATE TABLE latencies (
     experiment TEXT, arm TEXT, seed INTEGER, "checkpoint" TEXT, split TEXT, mode TEXT, example_id TEXT, seconds DOUBLE

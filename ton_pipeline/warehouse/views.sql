@@ -34,6 +34,8 @@ ORDER BY experiment, arm, seed, split, list_position(['base', 'sft', 'grpo'], "c
 CREATE VIEW split_overlap AS
 WITH shown AS (SELECT experiment, split, example_id, unnest(images) AS image_hash FROM examples)
 SELECT experiment, split, image_hash, count(DISTINCT example_id) AS n
-FROM shown SEMI JOIN (SELECT * FROM shown WHERE split = 'train') USING (experiment, image_hash)
+FROM shown SEMI JOIN (
+    SELECT experiment, image_hash FROM shown WHERE split = 'train' UNION SELECT experiment, image_hash FROM image_copies
+) USING (experiment, image_hash)
 WHERE split <> 'train'
 GROUP BY ALL ORDER BY ALL;
