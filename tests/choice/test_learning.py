@@ -48,6 +48,8 @@ def test_the_choice_is_learned_from_the_image_and_exported(project, swatches, me
     assert by_colour(project, "ton", "base") == {"red": 0, "green": 0, "blue": 0}
     assert by_colour(project, "ton") == {"red": 1, "green": 0, "blue": 0}
     assert chosen(project, "accuracy") == {"ton": 1}
+    forced = "select count(distinct (example_id, mode, completion)), count(*) from predictions where mode <> 'auto'"
+    assert sql(project, forced) == [(48, 96)]  # the edit changes no thought and no answer
     labelled = "select split, count(*) from gains join examples using (example_id) group by all"
     assert sql(project, labelled) == [("train", 36)]
 

@@ -11,7 +11,9 @@ from ton_pipeline.answers.text import match_text, plain, unwrapped
 _LABELLED = re.compile(r"(?i:option |choice )?[(\[]?([A-Za-z])(?:(?:[)\].:]+| -)\s*(.*))?", re.DOTALL)
 _LINE = re.compile(r"^[ \t]*\(?([A-Z])[).:][ \t]+(\S.*)$", re.MULTILINE)
 _SEVERAL = re.compile(r"\(?[a-z]\)?(?:(?:\s*(?:[,;&]|and|, and)\s*|\s+)\(?[a-z]\)?)+")
-_JOINT = r"[,;/&|\n]|\b(?:or|and|but|maybe|perhaps|possibly|probably|either|also|else|otherwise|option|choice|be|to|vs)\b"
+_JOINT = (
+    r"[,;/&|\n]|\b(?:or|and|but|maybe|perhaps|possibly|probably|either|also|else|otherwise|option|choice|be|to|vs)\b"
+)
 # A capital A that starts a phrase is an article.
 _ANOTHER = re.compile(
     r"^(?:[,;/&|]|(?i:or|and)\b)|^\W*[A-Ja-j]\W*$|(?:^|\s)\(?[A-Ja-j][).:]\s|\([A-Ja-j]\)"

@@ -29,26 +29,30 @@ class Probe:
     fold_N: Tensor
 
     @classmethod
-    def of(cls, products_NN: Tensor, image_N: Tensor) -> Self:
-        """From the inner products of the features. Examples that have the same image share a fold."""
-        centred_NN = products_NN - products_NN.mean(0) - products_NN.mean(1, keepdim=True) + products_NN.mean()
-        return cls(centred_NN / centred_NN.diag().mean().clamp(min=1e-12) + INTERCEPT, image_N % FOLDS)
+    def of(cls, features_LND: Tensor, image_N: Tensor) -> Self:
+        """Each feature is standardised. Examples that have the same image share a fold."""
+        products_NN = torch.zeros(len(image_N), len(image_N), dtype=torch.float64)
+        for features_ND in features_LND:
+            centred_ND = features_ND.double() - features_ND.double().mean(0)
+            variance_D = centred_ND.square().mean(0)
+            products_NN += (centred_ND / (variance_D + 0.01 * variance_D.mean() + 1e-20) @ centred_ND.T).cpu()
+        return cls(products_NN / products_NN.diag().mean().clamp(min=1e-12) + INTERCEPT, image_N % FOLDS)
 
-    def scores(self, gain_N: Tensor, strength: float) -> Tensor:
-        return self.kernel_NN @ _fit(self.kernel_NN, gain_N, strength)
+    @property
+    def folds(self) -> list[Tensor]:
+        """For each, which examples are seen."""
+        return [self.fold_N != fold for fold in self.fold_N.unique()]
 
-    def held_out_scores(self, gain_N: Tensor, strength: float) -> Tensor:
-        """Each example's score from a probe that was fitted without its fold."""
-        score_N = torch.zeros_like(gain_N)
-        for fold in self.fold_N.unique():
-            seen_N = self.fold_N != fold
-            dual = _fit(self.kernel_NN[seen_N][:, seen_N], gain_N[seen_N], strength)
-            score_N[~seen_N] = self.kernel_NN[~seen_N][:, seen_N] @ dual
-        return score_N
+    def scores(self, gain_N: Tensor, strength: float, seen_N: Tensor | None = None) -> Tensor:
+        """Of all examples, from a probe that is fitted to the seen ones."""
+        seen = slice(None) if seen_N is None else seen_N
+        return self.kernel_NN[:, seen] @ _fit(self.kernel_NN[seen][:, seen], gain_N[seen], strength)
 
     def best_strength(self, gain_N: Tensor) -> float:
         def loss(strength: float) -> float:
-            score_N = self.held_out_scores(gain_N, strength)
+            score_N = torch.zeros_like(gain_N)
+            for seen_N in self.folds:
+                score_N[~seen_N] = self.scores(gain_N, strength, seen_N)[~seen_N]
             return float(binary_cross_entropy_with_logits(score_N, (gain_N < 0).to(score_N), gain_N.abs()))
 
         return min(STRENGTHS, key=loss)

@@ -1,12 +1,12 @@
 """The choice stage: fits a probe to the measured gains, and writes it into the model after GRPO."""
 
-from collections.abc import Sequence
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from ton_pipeline.choice.edit import Edit, Editor
+from ton_pipeline.choice import states
+from ton_pipeline.choice.neuron import Neuron
 from ton_pipeline.choice.gains import MODES
 from ton_pipeline.choice.objective import Labels, Price, price_for
 from ton_pipeline.choice.probe import Probe
@@ -15,49 +15,53 @@ from ton_pipeline.experiment.schema import Grpo
 from ton_pipeline.job import Figures, Job
 from ton_pipeline.modeling.packing import Row
 from ton_pipeline.modeling.sequences import Prompt
-from ton_pipeline.models.loading import ModelSource
+from ton_pipeline.models.loading import ModelSource, is_adapter
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.prompts import wording_of
 from ton_pipeline.store.tables import Record, read_table
 
-COMPLETED, DIFFERENTIATED, CHECKED = 32, 8, 96
-"""How many examples give the activations at other positions, the margin's gradient, and the check of the edit."""
+COMPLETED, CHECKED = 48, 16
+"""The examples whose completions show the neuron where to stay shut, and the further ones on which that is checked."""
 SHARPNESS = 2.0
-"""The margin for each unit of the probe's score. It keeps the edit's small errors from changing a decision."""
-RIDGE = 0.01
-"""Of the edit's fit to its target margins, against the features' variance."""
-CORRECTIONS, CLOSE = 4, 0.15
-"""The most tries at an edit, and the correction of a margin below which another is not worth making."""
-AGREEING = 0.9
+"""The margin for each unit of the probe's score. It keeps the model's own leaning from changing a decision."""
+AGREEING, UNCHANGED = 0.85, 0.995
 
 
 def run(job: Job) -> Figures:
     source, wording = ModelSource(job), wording_of(job)
     examples = {example.example_id: example for example in read_examples(job.project, job.inputs["dataset"])}
-    gains = read_table(job.inputs["gains"], "gains")
-    prompts = [source.prompter.prompt(examples[row["example_id"]], wording) for row in gains]
+    gains, prompter = read_table(job.inputs["gains"], "gains"), source.prompter
+    prompts = [prompter.prompt(examples[row["example_id"]], wording) for row in gains]
+    model, opening = source.packed(source.load("grpo").eval().requires_grad_(False), "grpo"), prompter.forcing.opening
 
-    editor = Editor(source)
-    activations_LND, margin_N = editor.read(prompts, lambda done: job.progress("prompts", done, len(prompts)))
-    rows = [row for n in _spread(len(gains), COMPLETED) for row in _rows(source.prompter, prompts[n], gains[n])]
-    whitened_LND = editor.whiten(activations_LND, rows)
-    products_NN = torch.stack([w @ a.double().T for w, a in zip(whitened_LND, activations_LND, strict=True)]).sum(0)
+    def others(sample: list[int], *, with_prompts: bool) -> Tensor:
+        rows = [row for n in sample for row in _rows(prompter, prompts[n], gains[n])]
+        return states.elsewhere(model, rows, opening, with_prompts=with_prompts)
+
+    deciding = states.at_decision(model, prompts, opening, lambda done: job.progress("prompts", done, len(prompts)))
+    sample = sorted({n * len(gains) // (COMPLETED + CHECKED) for n in range(COMPLETED + CHECKED)})
+    checked = sample[:: 1 + COMPLETED // CHECKED]
+    shut_TH = others([n for n in sample if n not in checked], with_prompts=True)
+    checked_TH = others(checked, with_prompts=False)
+    neuron = Neuron(model, prompter.forcing.skip[len(opening)], deciding.hidden_NH, shut_TH)
+
     numbers: dict[object, int] = {}
     image_N = torch.tensor([numbers.setdefault(prompt.images, len(numbers)) for prompt in prompts])
-
-    score_N, figures = _fit(job, Probe.of(products_NN.cpu(), image_N), gains)
-    edit, agreement = _write(editor, prompts, whitened_LND, products_NN.cpu(), margin_N, SHARPNESS * score_N)
-    editor.save(edit, job.out / "model")
-    if agreement < AGREEING:
+    score_N, figures = _fit(job, Probe.of(deciding.gathered_LND, image_N), neuron, gains)
+    neuron.write(SHARPNESS * score_N)
+    agreement = float((score_N.abs() * ((neuron.margins() > 0) == (score_N > 0))).sum() / score_N.abs().sum())
+    unchanged = neuron.unchanged(checked_TH)
+    if agreement < AGREEING or unchanged < UNCHANGED:
         job.warn(
-            f"The edited model follows its probe on only {agreement:.0%} of the examples, so it will choose less well "
-            "than this stage's figures say. A model that knows both forms, from `corpus.dropout` near 0.5, edits best."
+            f"The edited model follows its probe on {agreement:.0%} of the examples, and keeps {unchanged:.1%} of its "
+            "other tokens. It may do less well than this stage's figures say, so go by the evaluation."
         )
-    return {**figures, "agreement": agreement}
-
-
-def _spread(total: int, most: int) -> list[int]:
-    return sorted({n * total // most for n in range(most)})
+    if is_adapter(source.saved("grpo")):
+        neuron.extend_adapter(source.saved("grpo"), job.out / "model")
+    else:
+        model.model.save_pretrained(job.out / "model")
+        prompter.processor.save_pretrained(job.out / "model")
+    return {**figures, "agreement": agreement, "unchanged_tokens": unchanged}
 
 
 def _rows(prompter: Prompter, prompt: Prompt, gain: Record) -> list[Row]:
@@ -71,14 +75,19 @@ def _rows(prompter: Prompter, prompt: Prompt, gain: Record) -> list[Row]:
     return rows
 
 
-def _fit(job: Job, probe: Probe, gains: list[Record]) -> tuple[Tensor, Figures]:
-    """The probe's score of each example, and what its decisions come to under cross-validation."""
+def _fit(job: Job, probe: Probe, neuron: Neuron, gains: list[Record]) -> tuple[Tensor, Figures]:
+    """The probe's score of each example, and what the neuron's decisions come to under cross-validation."""
     grpo, labels = job.section(Grpo), Labels.of(gains)
     price, budget = Price(grpo.think_price or 0, grpo.token_price or 0), grpo.token_budget
     strength = probe.best_strength(labels.gain(labels.typical_price(price) if budget else price))
 
+    folds = [(seen_N, neuron.follower(seen_N)) for seen_N in probe.folds]
+
     def skips(at: Price) -> Tensor:
-        return probe.held_out_scores(labels.gain(at), strength) > 0
+        skips_N = torch.zeros(len(gains), dtype=torch.bool)
+        for seen_N, follow in folds:
+            skips_N[~seen_N] = follow(SHARPNESS * probe.scores(labels.gain(at), strength, seen_N)[seen_N]) > 0
+        return skips_N
 
     price = price_for(budget, labels, price, skips) if budget else price
     skips_N = skips(price)
@@ -102,38 +111,3 @@ def _fit(job: Job, probe: Probe, gains: list[Record]) -> tuple[Tensor, Figures]:
         "skip_rate": float(skips_N.double().mean()),
         "mean_tokens": tokens,
     }
-
-
-def _write(
-    editor: Editor,
-    prompts: Sequence[Prompt],
-    whitened_LND: Tensor,
-    products_NN: Tensor,
-    margin_N: Tensor,
-    target_N: Tensor,
-) -> tuple[Edit, float]:
-    """An edit that moves each margin to its target, and the share of decisions that then agree with the targets'.
-
-    The change to ask for is right to first order. So the edit is tried on a sample, and the straight line from what was
-    asked to what came corrects the next try.
-    """
-    writes_LH = editor.directions([prompts[n] for n in _spread(len(prompts), DIFFERENTIATED)])
-    spread = (products_NN.diag().mean() - products_NN.mean()).clamp(min=1e-9 * float(products_NN.mean()))
-    ridged_NN = products_NN + RIDGE * spread * torch.eye(len(prompts))
-    sample, wanted_N = _spread(len(prompts), CHECKED), target_N - margin_N
-    asked_N, tries = wanted_N, []
-    for _ in range(CORRECTIONS):
-        dual_N = torch.linalg.solve(ridged_NN, asked_N).to(whitened_LND)
-        edit = Edit((dual_N @ whitened_LND).float(), writes_LH)
-        found_S = editor.margins([prompts[n] for n in sample], edit)
-        agreement = float(((found_S > 0) == (target_N[sample] > 0)).double().mean())
-        tries.append((agreement, -float((found_S - target_N[sample]).square().mean()), edit))
-        came_S, asked_S = found_S - margin_N[sample], asked_N[sample]
-        slope = float((torch.cov(torch.stack([asked_S, came_S]))[0, 1] + 0.01) / (asked_S.var() + 0.01))
-        corrected_N = asked_S.mean() + (wanted_N - came_S.mean()) / min(max(slope, 0.5), 2)
-        boundary = target_N.abs().argmin()  # only near the boundary does an error change a decision
-        if agreement > AGREEING and abs(corrected_N[boundary] - asked_N[boundary]) < CLOSE:
-            break
-        asked_N = corrected_N
-    agreement, _, edit = max(tries, key=lambda each: each[:2])
-    return edit, agreement

@@ -76,13 +76,6 @@ class PackedModel:
         log_probs_E: Tensor = wrapped(packed=lambda: self._score(self.hidden(pack), sources_E, tokens_E, temperature))
         return list(log_probs_E.split([len(completion) for _, completion in rows]))
 
-    def next_logits(self, rows: Sequence[Row]) -> Tensor:
-        """[B, V]: the logits of the token that follows each row."""
-        pack = self.pack(rows)
-        last_B = torch.stack([path[-1] for path in pack.paths]).to(self.device)
-        logits_BV: Tensor = self.model.get_output_embeddings()(self.hidden(pack)[last_B])
-        return logits_BV.float()
-
     def hidden(self, pack: Pack, layout: attention.Layout | None = None) -> Tensor:
         features = {image: self._features(image) for image in dict.fromkeys(pack.images)}
         joined = torch.cat([features[image] for image in pack.images], dim=1) if features else None

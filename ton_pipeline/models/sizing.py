@@ -151,12 +151,12 @@ class Sizing:
 
     @property
     def _editing(self) -> Parts:
-        """The choice: a gradient through the upper half of the layers, and those layers' activations and moments."""
-        text, examples = self.shape.text, Choice().examples
-        edited = text.layers - text.layers // 2
-        activations = edited * self.prompt_tokens * text.kept(self._width, trained=False)
-        probe = edited * text.queries * (4 * text.queries + 20 * examples)
-        return {"weights": self._weights, "activations": activations, "probe": probe}
+        """The choice: a prefill of a few prompts, the probe's features, and the hidden states that shape the gate."""
+        text, prompts = self.shape.text, 8
+        features = 2 * self._width * Choice().examples * (text.layers - text.layers // 2) * text.queries
+        states = 24 * text.hidden * 48 * (self.prompt_tokens - self.image_tokens + THOUGHT_TOKENS)
+        activations = text.working(prompts * (self.prompt_tokens + THOUGHT_TOKENS), self._width)
+        return {"weights": self._weights, "activations": max(activations, states), "probe": features}
 
     @property
     def _between_steps(self) -> Parts:
