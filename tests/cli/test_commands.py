@@ -53,6 +53,31 @@ def test_the_dataset_needs_no_model_and_text_stays_text(project):
     assert "=1+1 [red]\\x1b[2J" in ton(project, "sql", query).stdout
 
 
+def test_a_run_says_what_it_understood_of_the_data(project):
+    save_pictures(project.root, 1)
+    rows = [("0.png", "Size?", "", "7"), ("0.png", "Shade?", "dark|pale", "pale"), ("gone.png", "Size?", "", "8")]
+    write_csv(project.root / "t.csv", [("File name", "Problem", "Choices", "Label"), *rows])
+    write_experiment(project, {"model": "a/b", "dataset": {"path": "t.csv", "max_rejected": 0.5, "fractions": {}}})
+    said = ton(project, "run", "exp", "--until", "dataset").stderr
+    for line in [
+        "Columns of t.csv: image ← File name; question ← Problem; answer ← Label; options ← Choices",
+        "Splits: train 2",
+        "number 1",
+        "Rejected 1: there is no image file.",
+        "A. dark\n    B. pale\n    Reason in <think> tags, then give your choice in <answer> tags.\n    → B",
+    ]:
+        assert line in said
+
+
+def test_score_takes_a_list_of_accepted_answers(project):
+    lines = [
+        {"completion": "couch", "answer": gold} for gold in (["sofa", "couch"], '["sofa", "couch"]', ["bed", "cot"])
+    ]
+    (project.root / "c.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    scored = ton(project, "score", "c.jsonl", "--kind", "text").stdout.splitlines()
+    assert [json.loads(line)["correct"] for line in scored] == [True, True, False]
+
+
 def test_a_failed_stage_gives_its_message_and_still_publishes(project):
     write_experiment(project, {"model": "a/b", "dataset": {"source": "table", "path": "gone.csv"}})
     done = ton(project, "run", "exp", check=False)

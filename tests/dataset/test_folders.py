@@ -72,7 +72,8 @@ def voc(project):
     for split, objects in OBJECTS.items():
         put(project, f"JPEGImages/{split}1.jpg")
         put(project, f"ImageSets/Main/{split}.txt", f"{split}1\n")
-        box = "<object><name>{}</name><bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox></object>"
+        corners = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>"
+        box = "<object><name>{}</name><bndbox>" + corners + "</bndbox></object>"
         size = "<size><width>100</width><height>50</height></size>" if split == "train" else ""
         put(
             project,

@@ -100,6 +100,12 @@ def test_the_other_rows_say_whether_a_number_is_an_index(project):
     assert "none of the 3 options" in reason(project, {"question": "Q?", "options": TOOLS, "answer": "D"})
 
 
+@pytest.mark.parametrize("own", [{"a": 3, "b": 1}, {"options": "sunroof, tow bar"}])
+def test_columns_that_only_look_like_options_stay_the_users(project, own):
+    example = one(project, {"question": "Q?", "answer": "1"} | own)
+    assert (example.question, example.answer, example.columns) == ("Q?", "1", own | {"n": 0})
+
+
 def test_kinds_mix_with_no_key_but_the_path(project):
     golds = {"12": "number", "3/4": "number", "5 cm": "number", "007": "text", "blue": "text", "[0.2, 0.4]": "point"}
     records = [{"question": "<image1>\nWhat?", "options": [], "answer": gold} for gold in golds]
@@ -184,7 +190,7 @@ def talk(*texts, roles=("user", "assistant")):
         ({"messages": talk("Q?"), "solution": "<answer>5</answer>"}, "Q?", "5"),
         ({"messages": talk("Q?", "I count five cups."), "solution": "5"}, "Q?", "5"),
         ({"messages": talk("Q?", "5"), "solution": "There are two cups here and three cups over there."}, "Q?", "5"),
-        ({"messages": talk("Red is 5.", roles=["system"]) + talk("Q?", "5")}, "Red is 5.\nQ?", "5"),
+        ({"messages": talk("Red is 5.", roles=["system"]) + talk("<image>Q?", "5")}, "Red is 5.\nQ?", "5"),
         ({"messages": talk("You are a helpful assistant.", roles=["system"]) + talk("Q?", "5")}, "Q?", "5"),
         (
             {"messages": talk("Q? Output the thinking process in <think> </think>.\nA. up\nB. down", "B")},

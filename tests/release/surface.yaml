@@ -8,7 +8,7 @@ commands:
   score: file --kind --paper --project
   report: experiment --project
   export: experiment folder --arm --seed --project
-  ask: folder images question --mode|auto|think|skip|dial --threshold --trust-remote-code --json
+  ask: folder images question --mode|auto|think|skip|dial --threshold --trust-remote-code --json --kind
   gc: --yes --project
   bench: workloads --rounds --json
 python:
@@ -16,8 +16,8 @@ python:
   Example: example_id split images question answer kind thought? columns?
   Model: folder trust_remote_code?
   Reply: answer thought skipped p_skip completion tokens frame
-  Row: images question answer thought? split? columns? kind? group? where? problem?
-  Model.ask: self image question mode? threshold?
+  Row: images question answer thought? split? columns? kind? group? where? problem? options?
+  Model.ask: self image question mode? threshold? kind?
 keys:
   choice: examples
   corpus: dropout adaptive samples
@@ -49,22 +49,29 @@ keys:
   clevr: source kind use path questions|items|color|shape|size|material|counting|all per_attribute
   superclevr: source kind use path questions|list|items|counting|all
   geoqa: source kind use path questions|list|choices
-  geometry3k: source kind use path revision
+  geometry3k: source kind use path revision choices
   tabmwp: source kind use path problems|1k|all
   aitz: source kind use path domains history
-  table: source kind use columns question offer_labels image_root path sheet encoding decimal
-  hub: source kind use columns question offer_labels image_root name config revision
+  voc: source kind use path questions|count|point classes
+  coco: source kind use path questions|count|point classes
+  yolo: source kind use path questions|count|point classes
+  table: source kind use columns question offer_labels image_root option_answers label_names coordinates box
+    path sheet encoding decimal
+  hub: source kind use columns question offer_labels image_root option_answers label_names coordinates box
+    name config revision
 tables:
   arm_stats: experiment arm checkpoint split mode seeds n accuracy skip_rate mean_thought_tokens mean_tokens
     mean_total_tokens latency_p50 latency_p95
   artifacts: experiment arm seed stage asset key folder parameters parents engine libraries seconds created
   dial: experiment arm seed checkpoint split threshold skip_rate accuracy mean_tokens
-  examples: experiment example_id split question answer kind thought image_hash images source_row difficulty objects
+  examples: experiment example_id split question answer kind thought image_hash images source_row source_image
+    difficulty objects
   experiments: experiment margin token_budget arm baseline
   final_predictions: experiment arm seed checkpoint split mode example_id completion format_ok correct correct_paper
-    correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip
+    correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip predicted_answer
   gains: experiment arm seed example_id think_completion think_reward think_correct think_tokens
     skip_completion skip_reward skip_correct skip_tokens
+  image_copies: experiment image_hash train_image_hash
   latencies: experiment arm seed checkpoint split mode example_id seconds
   leaks: experiment arm seed checkpoint split mode example_id completion
   mode_outcomes: experiment arm seed checkpoint split example_id p_skip skipped correct completion_tokens think_correct
@@ -79,7 +86,7 @@ tables:
     published_length tokens_per_task grpo_minutes
   pass_rates: experiment arm example_id pass_rate
   predictions: experiment arm seed checkpoint split mode example_id completion format_ok correct correct_paper
-    correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip
+    correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip predicted_answer
   rejects: experiment arm seed stage source_row reason
   rollouts: experiment arm seed step example_id mode completion reward skipped correct format_ok truncated
     completion_tokens

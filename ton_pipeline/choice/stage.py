@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ton_pipeline.choice import states
-from ton_pipeline.choice.neuron import Neuron
 from ton_pipeline.choice.gains import MODES
+from ton_pipeline.choice.neuron import Neuron
 from ton_pipeline.choice.objective import Labels, Price, price_for
 from ton_pipeline.choice.probe import Probe
 from ton_pipeline.dataset.examples import read_examples

@@ -36,7 +36,8 @@ Roles = dict[Role, list[str]]
 def names_of(header: Sequence[str]) -> dict[str, str]:
     """The name that each column goes by. `Question #` and `Answer %` must not displace `Question` and `Answer`."""
     plain = {written: column_name(written) for written in header}
-    counts, names = Counter(plain.values()), {}
+    counts = Counter(plain.values())
+    names: dict[str, str] = {}
     for written in sorted(
         header, key=lambda each: bool(re.search(r"[#%]", each)) * 2 + bool(re.search(r"[^\w\s]", each))
     ):

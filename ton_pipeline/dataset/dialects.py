@@ -34,7 +34,7 @@ class Flat:
     notes: set[str] = field(default_factory=set)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Turn:
     role: str
     text: str
@@ -80,13 +80,15 @@ def _conversation(cells: Cells, key: str) -> list[Flat]:
         rest["ground_truth"] = reward.get("ground_truth")
     if not turns or any(turn.role != ("user", "assistant")[n % 2] for n, turn in enumerate(turns)):
         raise BadRecordError("the conversation is not a question and its reply, or several of those in turn")
-    flats, shown = [], _Images(rest, turns[::2])
+    flats, shown, gold = [], _Images(rest, turns[::2]), next(filter(rest.get, _GOLDS), None)
     for asked, reply in zip(turns[::2], [*turns[1::2], None], strict=False):
         question, notes = _without_instruction(asked.text)
-        flat = Flat(rest | shown.next(asked) | {"question": f"{system}\n{question}" if system else question}, notes)
+        if system:
+            question = f"{'<image>' * question.count('<image>')}{system}\n{question.replace('<image>', '').strip()}"
+        flat = Flat(rest | shown.next(asked) | {"question": question}, notes)
         flat.notes |= ({"system"} if system else set()) | ({"inline_images"} if shown.inline else set())
         # A column of answers belongs to the last question.
-        _answer(flat, reply and reply.text, next((g for g in _GOLDS if asked is turns[::2][-1] and rest.get(g)), None))
+        _answer(flat, reply.text if reply else None, gold if asked in turns[-2:] else None)
         flats.append(flat)
     if isinstance(reward, dict) and len(turns) == 1:
         flats[0].notes.discard("gold_column")

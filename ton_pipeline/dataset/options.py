@@ -9,6 +9,7 @@ from typing import Any
 
 from ton_pipeline.answers.accepted import accepted
 from ton_pipeline.answers.choices import labelled, options_in, same_option, several_letters, with_options
+from ton_pipeline.answers.numbers import has_value
 from ton_pipeline.answers.text import plain, unwrapped
 from ton_pipeline.dataset.cells import as_list, cell_text
 from ton_pipeline.dataset.rows import BadRecordError, Row
@@ -30,6 +31,14 @@ def read_options(cells: Sequence[Any]) -> list[str]:
     if all(label and label[0] == n and label[1] for n, label in enumerate(labels)):
         return [re.sub(r"^.*?[)\].:-]+\s*", "", option, count=1) for option in options]
     return options
+
+
+def could_be_options(cells: Sequence[Any], gold: str) -> bool:
+    """Columns `a` and `b` may be measurements, and a text in `options` may list a car's extras. The gold shows it."""
+    options = [text for cell in (cells if len(cells) > 1 else _listed(cells[0])) if (text := cell_text(cell).strip())]
+    lettered = re.fullmatch(r"\(?[A-J]\)?", gold.strip()) or several_letters(gold)
+    fits = _positions(gold.strip(), options) and (len(options) > 2 or not has_value(gold))
+    return len(options) > 1 and bool(lettered or fits)
 
 
 def _listed(cell: Any) -> list[Any]:

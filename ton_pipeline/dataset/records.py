@@ -8,12 +8,12 @@ from typing import Any
 from ton_pipeline.answers.accepted import accepted
 from ton_pipeline.answers.numbers import match_number
 from ton_pipeline.answers.scoring import LISTING
-from ton_pipeline.dataset.cells import Noted, Number, cell_text, is_number
+from ton_pipeline.dataset.cells import Noted, Number, as_list, cell_text, is_number
 from ton_pipeline.dataset.columns import Columns, Roles, names_of
 from ton_pipeline.dataset.dialects import Flat, flatten
 from ton_pipeline.dataset.golds import final_answer, is_prose, read_gold, settle_decimal_mark
 from ton_pipeline.dataset.image_cells import read_images
-from ton_pipeline.dataset.options import read_options
+from ton_pipeline.dataset.options import could_be_options, read_options
 from ton_pipeline.dataset.own_columns import column_name
 from ton_pipeline.dataset.rows import BadRecordError, Context, Row, split_name
 from ton_pipeline.dataset.table_files import Entry
@@ -72,7 +72,7 @@ class Mapper:
         if any(isinstance(cell, str) for cell in given["image"]) and any(isinstance(i, bytes) for i in row.images):
             row.note("inline_images")
         self._answer(row, given["answer"], roles["answer"])
-        offered = self._options(row, given["options"])
+        offered = self._options(row, given["options"], roles["options"])
         used = {name for role, names in roles.items() for name in names if role != "options" or offered}
         row.columns = {name: _own(value) for name, value in cells.items() if name not in used}
         if self.options.kind == "number" and not row.options and any(map(is_prose, accepted(row.answer))):
@@ -98,9 +98,13 @@ class Mapper:
         if (row.kind or options.kind) in ("auto", "number") and not row.typed_number:
             settle_decimal_mark(row, getattr(options, "decimal", "."), options.kind)
 
-    def _options(self, row: Row, cells: list[Any]) -> bool:
-        """Where the user asks for numbers and the gold is one, the question is asked without its options."""
+    def _options(self, row: Row, cells: list[Any], names: list[str]) -> bool:
+        """Whether the cells are options. Where the user asks for numbers and the gold is one, they are not shown."""
         if not cells or self.options.kind not in ("auto", "choice", "text", "number"):
+            return False
+        listed = len(cells) == 1 and (isinstance(cells[0], dict) or as_list(cells[0]) is not None)
+        named = self.options.kind == "choice" or "options" in self.options.columns
+        if not (named or listed or (len(cells) > 1 and len(names[0]) > 1) or could_be_options(cells, row.answer)):
             return False
         options = read_options(cells)
         if self.options.kind == "number" and any(match_number(row.answer, option) for option in options):

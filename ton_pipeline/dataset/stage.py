@@ -108,6 +108,9 @@ class _Intake:
             readings = [prepare(row, feed.source) for row in batch]
             for row in batch:
                 row.problem = row.problem or mismatch(row, self.scorer)
+            # Each file is read once first. Otherwise the rows of one image would all miss the cache together.
+            files = {row.images[0]: row for row in batch if not row.problem and isinstance(row.images[0], Path)}
+            list(pool.map(self._images, files.values() if len(files) < len(batch) else ()))
             for row, images, reading in zip(batch, pool.map(self._images, batch), readings, strict=True):
                 if not all(map(self._full, feed.shares)) and (record := self._add(row, images, feed)) and reading:
                     self._golds[id(feed.source)].append((record, reading))

@@ -71,7 +71,7 @@ class Estimate:
         scale = params["image"]["max_pixels"] / self.sizing.params["image"]["max_pixels"]
         fewer = round(self.sizing.image_tokens * (1 - scale))
         lengths = {"image_tokens": self.sizing.image_tokens - fewer, "prompt_tokens": self.sizing.prompt_tokens - fewer}
-        return replace(self, sizing=replace(self.sizing, params=params, placement=placement, **lengths))  # type: ignore[arg-type]
+        return replace(self, sizing=replace(self.sizing, params=params, placement=placement, **lengths))
 
     def problem(self) -> str:
         """For a stage that does not fit: what it needs, and the fewest and mildest keys that would make it fit."""
