@@ -45,7 +45,7 @@ SFT_IMAGES, EVALUATED, QWEN_MERGES = 4, 8, 6000
 class Side:
     def __init__(self, workload: Workload, scratch: Path, rounds: int, stopwatch: Stopwatch, *, ours: bool) -> None:
         self.workload, self.project, self.stopwatch, self.ours = workload, Project(scratch), stopwatch, ours
-        # Steps of the quickstart's own GRPO run, from its start to its end.
+        # Steps of a real GRPO run on the drawn shapes, from its start to its end.
         steps = json.loads(Path(__file__).with_name("rollouts.json").read_bytes())
         self.steps = [steps[(2 * index + 1) * len(steps) // (2 * rounds)] for index in range(rounds)]
         self.steps += self.steps[-1:] * ours  # once more, to count its operations
