@@ -38,6 +38,7 @@ SAME = {
         ("6:15", "06:15:00"),
         ("4 dollars", "$4.00"),
         ("-$3", "-3"),
+        (r"$\$8$", "USD 8"),
         ("9 V", "9"),
         ("forty-two", "42"),
         ("1.5 million", "1500000"),
@@ -133,6 +134,15 @@ def test_actions_in_our_format_and_the_authors(answer, gold, expected):
     for tag in ("answer", "action"):
         completion, match = SCORER.score("action", f"{SKIP}<{tag}>{answer}</{tag}>", gold)
         assert (completion.skipped, match) == (True, expected)
+
+
+def test_the_question_says_what_a_word_stands_for():
+    replies = {"5 red plums": True, "5 dozen": False, "5 or six": False, "6 plums": False}
+    assert {
+        r: SCORER.match("number", r, "5", question="How many red plums, five or six?").correct for r in replies
+    } == replies
+    replies = {"fig": True, "B (fig)": True, "B. plum": False, "plum": False}
+    assert {r: SCORER.match("choice", r, "B", question="Which?\nA. plum\nB. fig").correct for r in replies} == replies
 
 
 def test_an_action_is_never_run(tmp_path):

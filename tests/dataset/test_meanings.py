@@ -64,6 +64,7 @@ def encoded(image):
         {"A": "axe", "B": "rake", "C": "hoe", "D": None},
         {"Option 1": "axe", "Option 2": "rake", "Option 3": "hoe"},
         {"options": TOOLS, "question": LETTERED},
+        {"A": "axe", "B": "rake", "C": "hoe", "D": "nan"},
     ],
 )
 def test_options_are_lettered_once(project, options):
@@ -74,7 +75,7 @@ def test_options_are_lettered_once(project, options):
 @pytest.mark.parametrize(
     ("golds", "letters"),
     [
-        (["b", "(C)", "A. axe", "Rake", "<answer>C</answer>", "A, C", ["hoe", "axe"]], [*"BCABC", "A, C", "A, C"]),
+        (["b", "(C)", "A. axe", "Rake", "<answer>C</answer>", "AC", ["hoe", "axe"]], [*"BCABC", "A, C", "A, C"]),
         ([0, 1, 2], [*"ABC"]),
         (["1", "2", "3"], [*"ABC"]),
         (["B", 0, "hoe", 1], [*"BACB"]),
@@ -110,8 +111,9 @@ def test_kinds_mix_with_no_key_but_the_path(project):
     golds = {"12": "number", "3/4": "number", "5 cm": "number", "007": "text", "blue": "text", "[0.2, 0.4]": "point"}
     records = [{"question": "<image1>\nWhat?", "options": [], "answer": gold} for gold in golds]
     records += [{"question": LETTERED, "answer": "C"}, {"question": "Which?", "options": TOOLS, "answer": "hoe"}]
+    records += [{"question": "Which? (A) up (B) down", "answer": "(B)"}, {"question": "Tap it.", "answer": [8, 4]}]
     examples, _ = read(project, records)
-    assert [each.kind for each in examples] == [*golds.values(), "choice", "choice"]
+    assert [each.kind for each in examples] == [*golds.values(), "choice", "choice", "choice", "point"]
     assert examples[0].question == "What?"
     assert read(project, records[:1], kind="text")[0][0].kind == "text"
 
@@ -128,6 +130,8 @@ def test_numbered_markers_become_words_inside_a_sentence(project):
     "gold",
     [
         {"answer": ["lorry", "truck", "truck"]},
+        {"answers": {"text": ["truck", "lorry"]}},
+        {"Answer 1": "truck", "Answer 2": "lorry"},
         {"answers": "['lorry', 'truck', 'truck']"},
         {"answers": [{"answer": name, "answer_id": 1} for name in ("truck", "lorry")]},
     ],
@@ -144,6 +148,7 @@ def test_any_accepted_answer_scores_and_the_commonest_is_taught(project, gold):
     [
         ("Half of 3 is $\\boxed{\\frac{3}{2}}$.", "\\frac{3}{2}"),
         ("She has 4 * 2 = <<4*2=8>>8 eggs.\n#### 8", "8"),
+        ("Count the rows first.\n\n**Final Answer**\n5", "5"),
         ("Two rows of six make twelve. The answer is 12.", "12"),
     ],
 )
@@ -151,6 +156,19 @@ def test_a_worked_solution_gives_the_answer_and_the_thought(project, solution, a
     example = one(project, {"problem": "How many?", "solution": solution})
     assert (example.answer, example.kind) == (answer, "number")
     assert example.thought.startswith(solution[:12]) and "<<" not in example.thought
+
+
+def test_a_list_of_numbers_is_several_answers_unless_coordinates_are_asked_for(project):
+    assert one(project, {"question": "How many?", "answer": [4, 3, 3]}).answer == '["3", "4"]'
+    assert one(project, {"question": "Its coordinates?", "answer": [4, 3]}).answer == "[4, 3]"
+
+
+@pytest.mark.parametrize(
+    "reply", ["<think>Two.</think> So \\boxed{2}", "<think>Two.</think><answer>It is \\boxed{2}</answer>"]
+)
+def test_a_reply_with_a_think_block(project, reply):
+    example = one(project, {"messages": json.dumps(talk("Q?", reply))})
+    assert (example.thought, example.answer) == ("Two.", "2")
 
 
 def test_prose_error_values_and_ditto_marks_are_never_examples(project):
@@ -268,6 +286,8 @@ def test_a_point_stands_between_thousands_only_where_it_can(project):
     golds = {"0.375": "0.375", "1.375": "1375", "1234.567": "1234.567", "7,25": "7.25", "a,b": "a,b"}
     examples, _ = read(project, [{"question": "Q?", "answer": gold} for gold in golds], decimal=",")
     assert [each.answer for each in examples] == list(golds.values())
+    read(project, [{"question": "Q?", "answer": gold} for gold in ("7,25", "1,5")], warnings := [])
+    assert ["dataset.decimal" in text for text in warnings] == [True]
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -8,7 +8,7 @@ from string import ascii_uppercase as LETTERS
 from ton_pipeline.answers.numbers import match_number
 from ton_pipeline.answers.text import match_text, plain, unwrapped
 
-_LABELLED = re.compile(r"(?i:option |choice )?[(\[]?([A-Za-z])(?:(?:[)\].:]+| -)\s*(.*))?", re.DOTALL)
+_LABELLED = re.compile(r"(?i:option |choice )?[(\[]?([A-Za-z])(?:(?:[)\].:]+| -| (?=\())\s*(.*))?", re.DOTALL)
 _LINE = re.compile(r"^[ \t]*\(?([A-Z])[).:][ \t]+(\S.*)$", re.MULTILINE)
 _SEVERAL = re.compile(r"\(?[a-z]\)?(?:(?:\s*(?:[,;&]|and|, and)\s*|\s+)\(?[a-z]\)?)+")
 _JOINT = (
@@ -26,7 +26,11 @@ def with_options(question: str, options: Sequence[str]) -> str:
 
 
 def options_in(question: str) -> list[str]:
-    """The last run of lines that are lettered from A on, if it has two or more."""
+    """The last run of options that are lettered from A on, each on its line or all on one, if it has two or more."""
+    return _lettered_lines(question) or _lettered_lines(re.sub(r"[,;]?[ \t]+(?=\(?[A-Z][).:] )", "\n", question))
+
+
+def _lettered_lines(question: str) -> list[str]:
     options: list[str] = []
     for letter, text in _LINE.findall(question):
         if letter == "A":
@@ -43,7 +47,9 @@ def labelled(text: str) -> tuple[int, str] | None:
 
 
 def several_letters(text: str) -> set[str]:
-    """Of an answer such as `A, C`."""
+    """Of an answer such as `A, C` or `AC`."""
+    if re.fullmatch(r"(?=..)A?B?C?D?E?F?", text):
+        return set(text.lower())
     return set(re.findall(r"\b[a-z]\b", plain(text))) if _SEVERAL.fullmatch(plain(text)) else set()
 
 
@@ -66,7 +72,7 @@ def match_choice(answer: str, gold: str, options: Sequence[str] = ()) -> bool:
         return (exact or [n for n, option in enumerate(options) if match_number(answer, option)]) == [position]
     if given[0] != position or not (text := given[1]):
         return given[0] == position
-    if position < len(options) and same_option(text, options[position]):
+    if position < len(options) and any(same_option(each, options[position]) for each in (text, text.strip("()"))):
         return True
     if gold_text:
         return same_option(text, gold_text)

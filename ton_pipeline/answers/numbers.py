@@ -17,7 +17,7 @@ _TENS = re.findall(r"\w+", "twenty thirty forty fifty sixty seventy eighty ninet
 _WORDS = {
     word: str(value)
     for value, word in enumerate([*_SMALL, *(f"{t} {u}".strip() for t in _TENS for u in ["", *_SMALL[1:10]])])
-}
+} | {"one hundred": "100", "one thousand": "1000"}
 _CURRENCIES = {"$": "dollars?|usd", "€": "euros?|eur", "£": "gbp", "¥": "yen|yuan|元", "₹": "rupees?"}
 _UNITS = {
     "°": "°|度|degrees?|deg",
@@ -73,9 +73,10 @@ _DECORATION = (
     (r"\\(?:text|textbf|mathrm|mbox|operatorname)\s*\{([^{}]*)\}", r" \1"),
     (r"\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|\\circ|\\degree", "°"),
     (r"\\%", "%"),
-    (r"(?<!\\)\$([^$]*)(?<!\\)\$", r" \1 "),
+    (r"(?<!\\)\$((?:[^$\\]|\\.)*)\$", r" \1 "),
     (r"\\left|\\right|\\[()\[\],;! ]|~|\\(?=\$)", " "),
     (r"^\s*(-?)\s*([$€£¥₹])([^$€£¥₹]*?)[\s.]*$", r"\1\3 \2"),
+    (r"^\s*(usd|eur|gbp) ?(-?[\d.,]+)$", r"\2 \1"),
     (r"\{,\}", ","),
     (r"\\pi(?=[a-z])", "π"),
 )
@@ -112,6 +113,14 @@ def match_number(answer: str, gold: str) -> bool:
     if all(re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", text) for text in (number, gold_number)):
         return Decimal(number) == Decimal(gold_number)  # floats would blur long integers
     return math.isclose(value, gold_value, rel_tol=1e-12)
+
+
+def without_noun(answer: str, question: str) -> str:
+    """`5 apples`, where the question speaks of apples."""
+    found = re.fullmatch(r"(.*\d) ([a-z]{3,}(?: [a-z]{3,})?)\.?", answer[:MAX_CHARACTERS].lower())
+    asked = set(re.findall(r"[a-z]+", question.lower())) - _WORDS.keys() - {"more", "less", "fewer", "not"}
+    plain = found and len(answer) <= MAX_CHARACTERS and not has_value(answer) and asked.issuperset(found[2].split())
+    return found[1] if found and plain else answer
 
 
 def has_value(text: str) -> bool:

@@ -8,7 +8,7 @@ from ton_pipeline.answers import actions
 from ton_pipeline.answers.accepted import accepted
 from ton_pipeline.answers.choices import match_choice, options_in
 from ton_pipeline.answers.completion import Completion, read_completion
-from ton_pipeline.answers.numbers import match_number
+from ton_pipeline.answers.numbers import match_number, without_noun
 from ton_pipeline.answers.points import TOLERANCE, UNIT, Frame, continuous_match, in_frame, read_point
 from ton_pipeline.answers.text import match_text
 from ton_pipeline.plugins import load_plugin
@@ -62,7 +62,9 @@ class Scorer:
             return bool(point and target and continuous_match(point, target, self.tolerance))
         if kind == "choice":
             return match_choice(answer, gold, options_in(question))
-        return match_number(answer, gold) if kind == "number" else match_text(answer, gold)
+        if kind == "number":
+            return any(match_number(each, gold) for each in {answer, without_noun(answer, question)})
+        return match_text(answer, gold)
 
     def _match_action(self, answer: str, gold: str, frame: Frame) -> Match:
         action, target = actions.read_action(answer, frame), actions.read_action(gold)

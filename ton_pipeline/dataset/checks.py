@@ -16,11 +16,15 @@ MAX_THOUGHT = 50_000
 MAX_ANSWER = 2_000
 MAX_IMAGES = 8
 _MARKER = re.compile(r"[ \t]*<image>\s*")
+_OTHER_MARKERS = re.compile(
+    r"<\|vision_start\|><\|image_pad\|><\|vision_end\|>|<\|image\|>|<(?:Image|IMAGE|ImageHere)>"
+)
 _NUMBERED = re.compile(r"<\|?(?:image|img)[ _]?(\d{1,2})\|?>", re.IGNORECASE)
 _APART = re.compile(
-    rf"(?:^|(?<=[.?!:。？]))(?:[ \t]*{_NUMBERED.pattern})+(?:[ \t]*\n|[ \t]*$|[ \t]*(?=(?-i:[A-Z])))", re.I | re.M
+    rf"(?:^|(?<=[.?!:。？]))(?:[ \t]*{_NUMBERED.pattern})+(?:[ \t]*\n|[ \t]*$|[ \t]*(?=(?-i:[A-Z])|wh|how))",
+    re.I | re.M,
 )
-_ERROR_VALUE = re.compile(r"#(?:N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!|ERROR!|GETTING_DATA)|Err:\d{3}")
+_ERROR_VALUE = re.compile(r"#N/?[ADV]|#[¡¿]?[A-Z/0]{3,12}[!?]|#GETTING_DATA|#{4,}|Err:\d{3}")
 _EXAMPLES = {"point": " Write `[x, y]` or `[x1, y1, x2, y2]`.", "action": ' Write, say, {"action": "home"}.'}
 
 
@@ -65,7 +69,9 @@ def _trim(row: Row) -> None:
         raise BadRecordError("the row has no image")
     if len(row.images) > MAX_IMAGES:
         raise BadRecordError(f"the row has {len(row.images)} images, over the limit of {MAX_IMAGES}")
-    question, markers = _MARKER.subn(" ", row.question.replace("\r\n", "\n"))
+    question, others = _OTHER_MARKERS.subn("<image>", row.question.replace("\r\n", "\n"))
+    row.note(*["markers"] * others)
+    question, markers = _MARKER.subn(" ", question)
     if markers and markers != len(row.images):
         raise BadRecordError(f"the question has {markers} <image> markers for {len(row.images)} images")
     row.question, row.answer = _in_words(row, question, apart=True).strip(), row.answer.strip()

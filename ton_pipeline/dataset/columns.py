@@ -78,6 +78,7 @@ class Columns:
             _series(free, ["", "option_", "choice_", "option", "choice"], ascii_lowercase, fewest=2)
             or _series(free, ["option_", "choice_", "option", "choice"], _NUMBERS, fewest=2)
         )
+        found["answer"] = found["answer"] or _series(free, ["answer_", "answer"], _NUMBERS)
         # Beside a box, `label` names the object.
         if not found["answer"] or (found["answer"] == ["label"] and self.options.kind == "point"):
             boxes = [list(box) for box in (("bbox",), ("box",), *_BOXES) if free.issuperset(box)]

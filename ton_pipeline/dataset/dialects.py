@@ -1,5 +1,7 @@
 """Other trainers' records (ShareGPT, LLaVA, OpenAI's messages, verl and The Cauldron), as one record a question."""
 
+import contextlib
+import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,6 +45,10 @@ class _Turn:
 
 def flatten(cells: Cells) -> list[Flat]:
     """`cells` has its keys in lower case."""
+    for name in _CONVERSATIONS:
+        if isinstance(cells.get(name), str) and cells[name].startswith('[{"'):  # as a CSV file holds one
+            with contextlib.suppress(ValueError, RecursionError):
+                cells = cells | {name: json.loads(cells[name])}
     if key := next((key for key in _CONVERSATIONS if isinstance(cells.get(key), list)), None):
         flats = _conversation(cells, key)
     else:

@@ -18,8 +18,10 @@ from ton_pipeline.errors import TonError
 
 _BOXED = re.compile(r"\\boxed\s*\{((?:[^{}]|\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\})*)\}")
 _CONCLUSION = re.compile(
-    r"(?:^####|\b(?:final |correct )?answer(?: is\b:?|\**:\**))[ \t]*(\S[^\n]{0,59})\Z", re.IGNORECASE | re.MULTILINE
+    r"(?:^####(?!#)|\b(?:final |correct )?answer(?: is\b:?|\**:\**)|\bfinal answer\**\n)\s*(\S[^\n]{0,59})\Z",
+    re.IGNORECASE | re.MULTILINE,
 )
+_POINTING = re.compile(r"\b(?:point (?:to|at|out)|click|tap|locate|bounding box|bbox)\b", re.IGNORECASE)
 _COMMA_DECIMAL = re.compile(r"\s*[-+]?(\d+|\d{1,3}(\.\d{3})+),\d+(?![\d,.])\D*")
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\D*")
 
@@ -28,7 +30,10 @@ def final_answer(text: str) -> tuple[str | None, str]:
     """The answer that a text marks as its result, if it marks one, and the working."""
     text = text.strip()
     if "<" in text and (tagged := read_completion(text, actions=True)).answer is not None:
-        return tagged.answer, tagged.thought or ""
+        return final_answer(tagged.answer)[0] or tagged.answer, tagged.thought or ""
+    if text.startswith("<think>") and text.count("think>") == 2 and "</think>" in text:
+        thought, _, reply = text.removeprefix("<think>").partition("</think>")
+        return final_answer(reply)[0] or reply.strip(), thought
     if (boxes := _BOXED.findall(text)) and re.search(r"\w", _BOXED.sub("", text)):
         if len({box.replace(" ", "") for box in boxes}) > 1:
             raise BadRecordError("the worked solution has several different boxed answers")
@@ -42,29 +47,42 @@ def final_answer(text: str) -> tuple[str | None, str]:
 
 def read_gold(row: Row, cell: Any, kind: str, *, plural: bool = False) -> None:
     """Sets the row's answer, and its thought where the cell brings one. `plural` is for a column such as `answers`."""
-    answers = _answers(cell, kind, plural=plural)
+    if kind == "auto" and _POINTING.search(row.question) and read_point(_answers(cell, "point", plural=False)[0]):
+        kind = row.kind = "point"
+    answers = _answers(cell, kind, plural=plural or not re.search("coordinate|interval", row.question, re.IGNORECASE))
     for index, text in enumerate(answers):
         answer, working = final_answer(text)
         if answer is not None:
             answers[index], row.thought = answer, row.thought or working
-            if "</answer>" not in text and "</action>" not in text:
+            if answer != read_completion(text, actions=True).answer:
                 row.note("worked_solution")
         if (rounded := _without_float_noise(answers[index])) != answers[index]:
             answers[index] = rounded
             row.note("rounded")
-    row.answer = write_gold([answer for answer, _ in Counter(answers).most_common()] or [""])
+    row.answer = write_gold([answer for answer, _ in Counter(answers).most_common()])
     if len(answers) > 1 or (isinstance(cell, str) and as_list(cell) and row.answer != cell.strip()):
         row.note("accepted")
 
 
 def _answers(cell: Any, kind: str, *, plural: bool) -> list[str]:
+    """With `plural`, a list of numbers is several answers, unless it is a point or was written as one text."""
+    if isinstance(cell, dict) and kind == "point":
+        cell = next((value for value in cell.values() if isinstance(value, list)), [cell.get("x"), cell.get("y")])
+    elif isinstance(cell, dict) and isinstance(cell.get("text"), list):  # as in SQuAD
+        cell = cell["text"]
     items = as_list(cell)
-    if items is None or (all(map(is_number, items)) and len(items) > 1 and not (plural and kind != "point")):
-        return [cell_text(cell)]  # a point, a box or an interval
-    if kind == "point" and len(items) in (2, 4) and read_point(cell_text(items)):
-        return [cell_text(items)]
+    point = read_point(cell_text(items)) if items and len(items) > 1 else None
+    if items is None or (point and (kind == "point" or (kind == "auto" and _is_unit_point(cell_text(items))))):
+        return [cell_text(cell)]
+    if len(items) > 1 and all(map(is_number, items)) and (isinstance(cell, str) or not plural or kind == "point"):
+        return [cell_text(cell)]
     items = [item.get("answer", item) if isinstance(item, dict) else item for item in items]  # as in VQA v2
-    return [text for item in items if (text := cell_text(item).strip())]
+    return [text for item in items if (text := cell_text(item).strip())] or [""]
+
+
+def _is_unit_point(text: str) -> bool:
+    point = read_point(text) if text.startswith("[") and "." in text else None
+    return bool(point and min(point) >= 0 and max(point) <= 1)
 
 
 def _without_float_noise(text: str) -> str:
@@ -77,8 +95,8 @@ def _without_float_noise(text: str) -> str:
     return f"{value:.15g}" if re.search(r"(0{8}|9{8})\d{1,2}$", text) and len(text) > 16 else text
 
 
-def settle_decimal_mark(row: Row, mark: str | None, kind: str) -> None:
-    """Answers are matched with a decimal point, so `2,5` would otherwise be right for no model."""
+def settle_decimal_mark(row: Row, mark: str | None, kind: str) -> bool:
+    """Answers are matched with a decimal point. Returns whether an answer such as `2,5` is left as text."""
     if mark == ",":
         row.answer = write_gold([_with_point(row, answer, kind) for answer in accepted(row.answer)])
     elif mark is None and kind == "number" and _COMMA_DECIMAL.fullmatch(row.answer):
@@ -87,6 +105,7 @@ def settle_decimal_mark(row: Row, mark: str | None, kind: str) -> None:
             f"{row.where}: the answer `{row.answer.strip()}` has {reading}. "
             'Say which mark is the decimal one, with `dataset.decimal: ","` or `dataset.decimal: "."`.'
         )
+    return mark is None and bool(_COMMA_DECIMAL.fullmatch(row.answer)) and not _THOUSANDS.fullmatch(row.answer)
 
 
 def _with_point(row: Row, answer: str, kind: str) -> str:
@@ -109,8 +128,7 @@ def kind_of(row: Row) -> str:
         return "choice"
     if row.answer.startswith("{") and read_action(row.answer):
         return "action"
-    points = [read_point(answer) if answer.startswith("[") and "." in answer else None for answer in answers]
-    if all(point and min(point) >= 0 and max(point) <= 1 for point in points):
+    if all(map(_is_unit_point, answers)):
         return "point"
     numbers = all(has_value(answer) and not re.match(r"0\d|\d+/\d+/|\d+[-–]\d", answer) for answer in answers)
     return "number" if numbers and re.search(r"\d", row.answer) else "text"

@@ -17,7 +17,7 @@ NOTES = {
     "gold_column": "take their answer from a column and not from the conversation",
     "instruction": "have an instruction on the reply's format taken from inside the question",
     "inline_images": "have their images in the messages or in base64",
-    "markers": "have numbered image markers",
+    "markers": "had image markers other than <image>",
     "columns": "come from columns that were joined, or told apart by a symbol",
     "pixels": "have coordinates scaled to 0 to 1",
     "decimal": "keep a decimal point, though `decimal` is a comma",

@@ -16,6 +16,7 @@ from ton_pipeline.dataset.rows import BadRecordError, Row
 
 RARE = 20
 """A gold that only works as an index is a mistake, where this many times as many golds of its form are texts."""
+_YES_OR_NO = {"true": "yes", "false": "no"}
 _MEANINGS = {"letter": "a letter", "text": "an option's text", "index0": "an index from 0", "index1": "an index from 1"}
 
 
@@ -23,7 +24,7 @@ def read_options(cells: Sequence[Any]) -> list[str]:
     """From a column for each option, or from one cell that lists them."""
     listed = list(cells) if len(cells) != 1 else _listed(cells[0])
     options = [" ".join(cell_text(option).split()) for option in listed]
-    while options and not options[-1]:
+    while options and options[-1] in ("", "nan"):
         options.pop()
     if "" in options:
         raise BadRecordError("an option is empty, and a later one is not")
@@ -47,7 +48,7 @@ def _listed(cell: Any) -> list[Any]:
     if (items := as_list(cell)) is not None:
         return [item.get("text", item) if isinstance(item, dict) else item for item in items]
     text = cell_text(cell).strip()
-    if lettered := options_in(re.sub(r"[,;]?\s+(?=\(?[A-Z][).:] )", "\n", text)):
+    if lettered := options_in(text):
         return list(lettered)
     return text.split(next((mark for mark in "\n|;" if mark in text), ",")) if text.lower() not in ("", "none") else []
 
@@ -70,8 +71,9 @@ def offer(row: Row, only: str | None) -> Readings:
         row.question = with_options(row.question, options)
         row.note("options")
     parts = [unwrapped(part) for part in accepted(row.answer)]
-    ways = [parts, sorted(several_letters(row.answer))]
-    letters = {name: found for way in ways for name, found in _readings(way, options) if only in (None, name)}
+    ways = [parts, sorted(several_letters(row.answer)), [_YES_OR_NO.get(row.answer.lower(), "")]]
+    readings = ({name: found for name, found in _readings(way, options) if only in (None, name)} for way in ways)
+    letters = next(filter(None, readings), None)
     if not letters:
         raise BadRecordError(f"the answer is none of the {len(options)} options: {row.answer[:60]}")
     if set(letters.values()) != {row.answer}:

@@ -27,7 +27,7 @@ _names = functools.lru_cache(maxsize=256)(names_of)
 class Mapper:
     def __init__(self, options: Records, context: Context, image_root: Path, origin: str) -> None:
         self.options, self.image_root, self.columns = options, image_root, Columns(options, origin)
-        self._understood = context.columns
+        self._understood, self._warn = context.columns, functools.cache(context.warn)
         self._roles = functools.cache(lambda present, header: self.columns.roles(present, _names(header)))
 
     def rows(self, entries: Iterable[Entry], split: str = "train") -> Iterator[Row]:
@@ -95,8 +95,10 @@ class Mapper:
             row.sized_box = names[-1].split("_")[-1] in ("h", "height")
         row.typed_number = is_number(cell)
         read_gold(row, cell, row.kind or options.kind, plural=len(cells) > 1 or names == ["answers"])
-        if (row.kind or options.kind) in ("auto", "number") and not row.typed_number:
-            settle_decimal_mark(row, getattr(options, "decimal", "."), options.kind)
+        mark, kind = getattr(options, "decimal", "."), row.kind or options.kind
+        numeric = kind in ("auto", "number") or (kind == "text" and mark is None)
+        if numeric and not row.typed_number and settle_decimal_mark(row, mark, kind):
+            self._warn('Answers such as `2,5` are matched as text. If they are numbers, set `dataset.decimal: ","`.')
 
     def _options(self, row: Row, cells: list[Any], names: list[str]) -> bool:
         """Whether the cells are options. Where the user asks for numbers and the gold is one, they are not shown."""

@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +45,8 @@ def feeds(options: DatasetOptions, context: Context) -> list[Feed]:
         supplied[name] = (found.get(name) or next(iter(found.values())), source)
 
     for name in supplied:
-        if not any(usual in name for usual in USUAL) and (near := difflib.get_close_matches(name, USUAL, 1, 0.7)):
+        known = not set(re.split(r"[\W_\d]+|mini", name)).isdisjoint(USUAL)
+        if not known and (near := difflib.get_close_matches(name, USUAL, 1, 0.7)):
             context.warn(f"The split `{name}` is held out as a split of its own. Did you mean `{near[0]}`?")
 
     fractions = options.common.fractions
