@@ -1,5 +1,6 @@
 """What sources yield, before images are read and splits are made."""
 
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -77,6 +78,6 @@ class Context:
 
 
 def split_name(written: object) -> str:
-    name = str(written).strip().lower()
+    name = unicodedata.normalize("NFKC", str(written)).strip().removesuffix(".").lower()
     aliases = {"training": "train", "val": "validation", "valid": "validation", "dev": "validation", "testing": "test"}
     return aliases.get(name, name)
