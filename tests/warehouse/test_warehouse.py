@@ -85,7 +85,7 @@ def add(db, rows, experiment="e", arm="ton"):
         )
         db.execute(
             "insert into predictions "
-            "values (?, ?, 0, 'grpo', 'test', 'auto', ?, '', true, ?, true, true, true, false, 9, 10, 0, 1)",
+            "values (?, ?, 0, 'grpo', 'test', 'auto', ?, '', true, ?, true, true, true, false, 9, 10, 0, 1, '')",
             [experiment, arm, index, correct],
         )
 

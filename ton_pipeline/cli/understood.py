@@ -8,6 +8,7 @@ from ton_pipeline.answers.scoring import LISTING, answer_in_frame
 from ton_pipeline.cli.printing import printable
 from ton_pipeline.dataset.examples import example_of
 from ton_pipeline.dataset.notes import NOTES
+from ton_pipeline.plugins import is_plugin
 from ton_pipeline.project import Project
 from ton_pipeline.prompts import template
 from ton_pipeline.store.artifacts import Artifact
@@ -32,9 +33,12 @@ def understood(project: Project, dataset: Artifact, wording: str) -> list[str]:
         example = example_of(project, record)
         answer = answer_in_frame(example.kind, example.answer, UNIT)
         others = len(accepted(example.answer)) - 1 if example.kind in LISTING else 0
-        lines.append(f"An example of the kind {example.kind}, as the model will see it:")
+        # A user's function runs only in a stage's worker, which ends whatever it starts.
+        asked = example.question if is_plugin(wording) else template(project, wording)(example, UNIT)
+        how = f"as `{wording}` will get it" if is_plugin(wording) else "as the model will see it"
+        lines.append(f"An example of the kind {example.kind}, {how}:")
         lines += [f"  [{image}]" for image in example.images]
-        lines += [f"  {line}" for line in _short(template(project, wording)(example, UNIT)).splitlines()]
+        lines += [f"  {line}" for line in _short(asked).splitlines()]
         lines.append(f"  → {_short(answer)}" + (f" (and {others} more accepted)" if others else ""))
     return [printable(line) for line in lines]
 

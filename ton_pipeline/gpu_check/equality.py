@@ -36,6 +36,8 @@ def checks(size: Size, device: torch.device) -> Iterator[Check]:
     exact = random_model(size, device, torch.float32, LAYERS)
     rollouts = Rollouts(size, exact.config, 2, TOKENS)
     right = _results(rollouts, exact, rollouts.plain_log_probs(exact))
+    with torch.no_grad():
+        right_decoded = torch.cat(rollouts.plain_log_probs(exact, as_decoded=True))
     for dtype in (torch.float32, torch.bfloat16):
         model, precision = copy.deepcopy(exact), str(dtype).removeprefix("torch.")
         for weight in model.parameters():  # the rotary frequencies stay in float32, as they do when a model is loaded
@@ -60,8 +62,7 @@ def checks(size: Size, device: torch.device) -> Iterator[Check]:
         requests = [Request(prompt, forced=ids) for prompt, ids in rollouts.rows]
         generations = EmbeddedEngine(packed).generate(requests, TOKENS, 0)
         decoded = torch.tensor([value for generation in generations for value in generation.forced_log_probs])
-        name = "log-probabilities"
-        yield Check(f"decoding, {precision}", _error(decoded.to(device), right[name]), limits[name])
+        yield Check(f"decoding, {precision}", _error(decoded.to(device), right_decoded), limits["log-probabilities"])
 
 
 def _results(rollouts: Rollouts, model: Any, log_probs: list[Tensor]) -> dict[str, Tensor]:

@@ -115,10 +115,11 @@ class Rollouts:
         token_loss_BC = losses.policy_loss(log_probs_BC, self.advantage_B.to(log_probs_BC))
         return losses.grpo_loss(token_loss_BC, sampled_BC, sampled_BC.sum(-1))
 
-    def plain_log_probs(self, model: Any) -> list[Tensor]:
+    def plain_log_probs(self, model: Any, *, as_decoded: bool = False) -> list[Tensor]:
         """Each sequence whole, with its own copy of the image, through the model's own forward pass.
 
         A group is one batch. Its padding is at the end, where causal attention needs no mask and takes its best kernel.
+        `as_decoded` leaves the image token out of the vocabulary, as an engine does.
         """
         log_probs = []
         for start in range(0, len(self.rows), ROLLOUTS):
@@ -132,6 +133,8 @@ class Rollouts:
             output = model(
                 input_ids=ids_BT, mm_token_type_ids=kinds_BT, logits_to_keep=longest + 1, use_cache=False, **image
             )
+            if as_decoded:
+                output.logits[..., model.config.image_token_id] = -torch.inf
             scored_BC = output.logits[:, :-1].float().log_softmax(-1).gather(-1, ids_BT[:, -longest:, None])[..., 0]
             log_probs += [row[: len(ids)] for row, ids in zip(scored_BC, completions, strict=True)]
         return log_probs
