@@ -102,9 +102,10 @@ def test_the_other_rows_say_whether_a_number_is_an_index(project):
 
 
 @pytest.mark.parametrize("own", [{"a": 3, "b": 1}, {"options": "sunroof, tow bar"}])
-def test_columns_that_only_look_like_options_stay_the_users(project, own):
-    example = one(project, {"question": "Q?", "answer": "1"} | own)
-    assert (example.question, example.answer, example.columns) == ("Q?", "1", own | {"n": 0})
+@pytest.mark.parametrize("gold", ["1", "x, y", "F"])
+def test_columns_that_only_look_like_options_stay_the_users(project, own, gold):
+    example = one(project, {"question": "Q?", "answer": gold} | own)
+    assert (example.question, example.answer, example.columns) == ("Q?", gold, own | {"n": 0})
 
 
 def test_kinds_mix_with_no_key_but_the_path(project):

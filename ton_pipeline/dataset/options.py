@@ -37,9 +37,10 @@ def read_options(cells: Sequence[Any]) -> list[str]:
 def could_be_options(cells: Sequence[Any], gold: str) -> bool:
     """Columns `a` and `b` may be measurements, and a text in `options` may list a car's extras. The gold shows it."""
     options = [text for cell in (cells if len(cells) > 1 else _listed(cells[0])) if (text := cell_text(cell).strip())]
-    lettered = re.fullmatch(r"\(?[A-J]\)?", gold.strip()) or several_letters(gold)
-    fits = _positions(gold.strip(), options) and (len(options) > 2 or not has_value(gold))
-    return len(options) > 1 and bool(lettered or fits)
+    fits = all(_positions(part, options) for part in several_letters(gold) or [gold.strip()])
+    if len(options) > 2:  # a letter past the last option is a mistake, which is to be reported
+        return fits or bool(re.fullmatch(r"[A-J]", gold.strip()))
+    return len(options) == 2 and fits and not has_value(gold)
 
 
 def _listed(cell: Any) -> list[Any]:

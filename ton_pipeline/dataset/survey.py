@@ -1,12 +1,13 @@
 """What planning must know of a table. It is cached, so that an unchanged table is read only once."""
 
+import functools
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
 
 from ton_pipeline.errors import TonError
 from ton_pipeline.experiment.dataset_keys import Table
-from ton_pipeline.hashing import digest
+from ton_pipeline.hashing import digest, file_digest
 from ton_pipeline.project import Project
 from ton_pipeline.store.files import read_json, write_json
 from ton_pipeline.store.fingerprints import fingerprint
@@ -26,10 +27,16 @@ class Survey:
 def survey(options: Table, project: Project) -> Survey:
     path = project.path(options.path)
     memo = project.cache / "surveys" / f"{digest(str(path), options.model_dump())}.json"
-    content, known = fingerprint(project, [path]), read_json(memo, {})
+    content, known = [fingerprint(project, [path]), _reader()], read_json(memo, {})
     if known.get("content") != content:
         write_json(memo, known := {"content": content, "survey": asdict(_read(options, project))})
     return Survey(**known["survey"])
+
+
+@functools.cache
+def _reader() -> str:
+    """Another release may read the same table otherwise."""
+    return digest([file_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))])
 
 
 def _read(options: Table, project: Project) -> Survey:
