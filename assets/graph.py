@@ -1,152 +1,128 @@
 """One unpartitioned asset for each node of a plan. Dagster cannot tell which partitions are stale."""
 
-import re
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import dagster as dg
 
-from ton_assets import checks, previews
-from ton_assets.reporting import Observer, Reporter
-from ton_pipeline.errors import TonError
+from ton_assets import previews, steps
+from ton_assets.executor import Run, executor_of
+from ton_assets.names import WAREHOUSE, asset_key, identifier, report_key, step_names
 from ton_pipeline.hashing import digest
-from ton_pipeline.pipeline.outputs import Outputs
-from ton_pipeline.pipeline.plan import Node, Plan
-from ton_pipeline.pipeline.preflight import preflight
-from ton_pipeline.pipeline.scheduler import Scheduler
-from ton_pipeline.pipeline.stages import STAGES
-from ton_pipeline.report.page import write_report
-from ton_pipeline.warehouse.build import publish
+from ton_pipeline.results.publishing import publish
+from ton_pipeline.runtime.outputs import Outputs
+from ton_pipeline.runtime.plan import Node, Plan
+from ton_pipeline.runtime.status import is_recorded, status_of
 
-WAREHOUSE = dg.AssetKey("warehouse")
+REPORTS = "TON_REPORTS_ADDRESS"
+"""The variable by which `ton ui` says where it serves the reports."""
 
 
-def asset_key(node: Node) -> dg.AssetKey:
-    return dg.AssetKey(node.asset.split("/"))
-
-
-def report_key(experiment: str) -> dg.AssetKey:
-    return dg.AssetKey([experiment, "report"])
-
-
-def build_definitions(plan: Plan, observer: Observer | None = None) -> dg.Definitions:
-    @dg.resource(description="Republishes the warehouse when a run ends, whether it is whole, partial or failed.")
-    def publisher() -> Iterator[None]:
-        try:
-            yield
-        finally:
-            publish(plan)
-
-    @dg.resource(description="With several GPUs, starts stages ahead of their turn, so that arms run side by side.")
-    def scheduler() -> Iterator[Scheduler]:
-        with Scheduler(plan.project) as running:
-            yield running
-
-    assets = [_stage_asset(plan, node, observer) for node in plan.all_nodes()]
-    broken = [_broken_asset(name, message) for name, message in plan.broken.items()]
+def build_definitions(plan: Plan, run: Run | None = None) -> dg.Definitions:
+    """`run` is None in the code location, and the pinned run in the processes that execute one."""
+    names = step_names([*(node.asset for node in plan.all_nodes()), *(f"{name}/report" for name in plan.reports)])
+    states = {} if run else state_notes(plan)
+    assets = [
+        _stage_asset(run, node, names[node.asset], states.get(node.asset, ""), priority=-place)
+        for place, node in enumerate(plan.all_nodes())
+    ]
+    assets += [_report_asset(plan, name, names[f"{name}/report"]) for name in plan.reports]
+    broken = [_broken_spec(name, message) for name, message in plan.broken.items()]
     return dg.Definitions(
-        assets=[*assets, *broken, _warehouse_asset(plan), *(_report_asset(plan, name) for name in plan.reports)],
-        resources={"publisher": publisher, "scheduler": scheduler},
-        # One process loads the plan once, so an edit during a run cannot reach that run.
-        executor=dg.in_process_executor,
+        assets=[*assets, *broken, _warehouse_asset(plan)], executor=executor_of(plan, is_pinned=run is not None)
     )
 
 
-def _identifier(name: str) -> str:
-    return re.sub(r"\W", "_", name, flags=re.ASCII)
+def state_notes(plan: Plan) -> dict[str, str]:
+    """Dagster's own reason is only "a new code version". These lead the descriptions of the assets that it marks."""
+    outputs, notes = Outputs(plan.project), {}
+    for node in plan.all_nodes():
+        status = status_of(node, outputs)
+        if status.state == "fresh" and not is_recorded(node, outputs):
+            notes[node.asset] = "Stored already: materializing it is free."
+        elif status.state != "fresh" and status.reason != "it has not been run":
+            notes[node.asset] = f"{status.state.capitalize()}: {previews.escape(status.reason)}."
+    return notes
 
 
-def _stage_asset(plan: Plan, node: Node, observer: Observer | None) -> dg.AssetsDefinition:
+def _stage_asset(run: Run | None, node: Node, name: str, state: str, priority: int) -> dg.AssetsDefinition:
+    labels = [node.arm, None if node.seed is None else f"seed-{node.seed}"]
     spec = dg.AssetSpec(
         asset_key(node),
         deps=[asset_key(parent) for parent in node.parents.values()],
-        description=STAGES[node.stage].description,
-        group_name=_identifier(node.experiment),
+        description=f"{state} {node.stage.__doc__ or ''}".strip(),
+        group_name=identifier(node.experiment),
         code_version=node.code_version,
-        metadata={"parameters": dg.MetadataValue.json(node.params)},
+        metadata={"parameters": dg.MetadataValue.json(node.params.as_json())},
+        kinds={label[:40] for label in labels if label},  # the graph shows these, and only the last part of a key
     )
+    check = node.stage.quality_check
 
     @dg.multi_asset(
-        name=f"{_identifier(node.asset)}_{digest(node.asset)[:4]}",
+        name=name,
         specs=[spec],
-        check_specs=checks.specs(node, spec.key),
-        required_resource_keys={"publisher", "scheduler"},
+        check_specs=[dg.AssetCheckSpec(check[0], asset=spec.key, description=check[1])] if check else [],
+        op_tags={"dagster/priority": priority},
     )
     def stage(context: dg.AssetExecutionContext) -> Iterator[dg.MaterializeResult[Any]]:
-        reporter = Reporter(context, node.asset, observer)
-        try:
-            selected, outputs = context.job_def.asset_layer.executable_asset_keys, Outputs(plan.project)
-            nodes = [each for each in plan.all_nodes() if asset_key(each) in selected]
-            if not context.resources.scheduler.checked:
-                for warning in preflight(plan.project, (each for each in nodes if not outputs.find(each))):
-                    context.log.warning(warning)
-            artifact, computed = context.resources.scheduler.materialize(node, nodes, reporter)
-        except TonError as error:
-            raise dg.Failure(str(error), allow_retries=False) from None
-        reporter.finished(computed=computed)
-        yield dg.MaterializeResult(
-            asset_key=spec.key,
-            data_version=dg.DataVersion(artifact.content),
-            metadata={"computed": computed, **previews.metadata(plan.project, node, artifact)},
-            check_results=checks.results(node, artifact),
-        )
+        assert run, "only the code location's own executor can run a stage"
+        with steps.step(run.plan.project.root):
+            result = steps.run_stage(context, run, node)
+        yield result
 
     return stage
 
 
 def _warehouse_asset(plan: Plan) -> dg.AssetsDefinition:
-    scores = [node for node in plan.all_nodes() if node.stage == "scores"]
-
     @dg.asset(
         key=WAREHOUSE,
-        deps=[asset_key(node) for node in scores],
-        description="`warehouse.duckdb`: the tables of every fresh asset, for `ton sql` or any DuckDB client.",
+        deps=[asset_key(node) for node in _scores(plan.all_nodes())],
+        description="`warehouse.duckdb`, for `ton sql` or any DuckDB client. Every run brings it up to date.",
         group_name="results",
-        code_version=_results_version(plan, scores),
         kinds={"duckdb"},
     )
-    def warehouse() -> dg.MaterializeResult[Any]:
-        version = dg.DataVersion(publish(plan))
-        return dg.MaterializeResult(data_version=version, metadata=previews.warehouse_metadata(plan.project))
+    def warehouse() -> None:
+        with steps.step(plan.project.root):
+            publish(plan.project)
 
     return warehouse
 
 
-def _report_asset(plan: Plan, experiment: str) -> dg.AssetsDefinition:
-    scores = [node for node in plan.all_nodes() if node.stage == "scores" and node.experiment == experiment]
-
-    @dg.multi_asset(
-        name=f"{_identifier(experiment)}_report_{digest(experiment)[:4]}",
-        specs=[
-            dg.AssetSpec(
-                report_key(experiment),
-                deps=[asset_key(node) for node in scores],
-                description="One HTML page with the verdict, the arms, the curves, the dial and examples.",
-                group_name=_identifier(experiment),
-                code_version=_results_version(plan, scores),
-            )
-        ],
+def _report_asset(plan: Plan, experiment: str, name: str) -> dg.AssetsDefinition:
+    scores = _scores(plan.nodes_of(experiment))
+    address = os.environ.get(REPORTS) and f"{os.environ[REPORTS]}/{experiment}.html"
+    spec = dg.AssetSpec(
+        report_key(experiment),
+        deps=[asset_key(node) for node in scores],
+        description=(f"[Open the report]({address}). " if address else "")
+        + "One HTML page with the verdict, the arms, the curves, the dial and examples.",
+        group_name=identifier(experiment),
+        code_version=digest([(node.code_version, plan.reports[experiment].model_dump()) for node in scores])[:12],
+        metadata={"report": dg.MetadataValue.url(address)} if address else {},
     )
+
+    @dg.multi_asset(name=name, specs=[spec], op_tags={"dagster/priority": -len(plan.all_nodes())})
     def report() -> dg.MaterializeResult[Any]:
-        try:
-            return dg.MaterializeResult(metadata={"file": dg.MetadataValue.path(write_report(plan, experiment))})
-        except TonError as error:
-            raise dg.Failure(str(error), allow_retries=False) from None
+        from ton_pipeline.results.report.page import write_report
+
+        with steps.step(plan.project.root):
+            return dg.MaterializeResult(metadata={"file": str(write_report(plan.project, experiment))})
 
     return report
 
 
-def _results_version(plan: Plan, scores: list[Node]) -> str:
-    return digest([(node.code_version, plan.reports[node.experiment].model_dump()) for node in scores])[:12]
+def _scores(nodes: list[Node]) -> list[Node]:
+    return [node for node in nodes if node.stage.name == "scores"]
 
 
-def _broken_asset(name: str, message: str) -> dg.AssetsDefinition:
-    @dg.asset(
-        key=[_identifier(name), "error"],
-        description=f"This experiment's file cannot be used. {previews.escape(message)}",
-        group_name=_identifier(name),
+def _broken_spec(name: str, message: str) -> dg.AssetSpec:
+    """It cannot be materialized, so "Materialize all" runs the other experiments."""
+    return dg.AssetSpec(
+        [
+            identifier(name),
+            f"BROKEN_FILE_{identifier(name)}_{digest(name)[:4] if identifier(name) != name else 'yaml'}",
+        ],
+        description=f"⛔ {previews.escape(message)}",
+        group_name=identifier(name),
     )
-    def error() -> None:
-        raise dg.Failure(message, allow_retries=False)
-
-    return error

@@ -1,4 +1,4 @@
-"""`dagster dev` for a project, reloaded whenever an edit changes the plan."""
+"""`dagster dev` for a project, reloaded whenever an edit or a run changes what it should show."""
 
 import contextlib
 import json
@@ -9,14 +9,27 @@ import subprocess
 import sys
 import time
 import urllib.request
+from dataclasses import dataclass
 
+from ton_assets.graph import REPORTS, state_notes
 from ton_assets.launch import dagster_home
+from ton_assets.reports import serving_reports
 from ton_pipeline.errors import TonError
-from ton_pipeline.pipeline.plan import plan_project
 from ton_pipeline.project import Project
+from ton_pipeline.results.publishing import publish
+from ton_pipeline.runtime.planner import plan_project
+from ton_pipeline.runtime.runs import is_running
+from ton_pipeline.stages import STAGES
 
 HOST = "127.0.0.1"
-POLL_SECONDS = 2
+POLL_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class _View:
+    version: str
+    notes: dict[str, str]
+    broken: set[str]
 
 
 def serve(project: Project, port: int) -> None:
@@ -34,11 +47,11 @@ def serve(project: Project, port: int) -> None:
     # A shell starts a background job with SIGINT ignored. Dagster would inherit that, and ignore SIGTERM with it.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
-    with log.open("wb") as output:
+    with log.open("wb") as output, serving_reports(project, HOST, port + 1) as reports:
         server = subprocess.Popen(
             [sys.executable, "-P", "-m", "dagster", "dev", "-w", str(workspace), "-h", HOST, "-p", str(port)],
             cwd=home,
-            env=os.environ | {"DAGSTER_HOME": str(home), "TON_PROJECT": str(project.root)},
+            env=os.environ | {"DAGSTER_HOME": str(home), "TON_PROJECT": str(project.root), REPORTS: reports},
             stdout=output,
             stderr=subprocess.STDOUT,
         )
@@ -52,18 +65,29 @@ def serve(project: Project, port: int) -> None:
 
 
 def _follow(project: Project, server: subprocess.Popen[bytes], address: str) -> None:
-    shown, announced = plan_project(project).version, False
+    shown, announced = _view(project), False
     while server.poll() is None:
-        start = time.monotonic()
-        with contextlib.suppress(OSError):  # the server is not up yet, or an editor is replacing a file
+        seconds = 0.0
+        with contextlib.suppress(OSError, TonError):  # the server is not up yet, or a file is being replaced
             if not announced:
                 _ask(address, "{ version }")
-                print(f"The UI is at {address}/asset-groups  (Ctrl-C stops it)", flush=True)
+                print(f"The UI is at {address}/asset-groups  (Ctrl-C stops it)", *shown.broken, sep="\n", flush=True)
                 announced = True
-            if (version := plan_project(project).version) != shown:
+            start = time.monotonic()
+            view, seconds = _view(project), time.monotonic() - start
+            if view.version != shown.version or (view != shown and not is_running(project)):
                 _ask(address, 'mutation { reloadRepositoryLocation(repositoryLocationName: "ton") { __typename } }')
-                shown = version
-        time.sleep(min(30, max(POLL_SECONDS, 5 * (time.monotonic() - start))))  # a large dataset is checked less often
+                for message in view.broken - shown.broken:
+                    print(message, flush=True)
+                shown = view
+                if project.warehouse.exists():
+                    publish(project)
+        time.sleep(min(30, max(POLL_SECONDS, 5 * seconds)))  # a large dataset is checked less often
+
+
+def _view(project: Project) -> _View:
+    plan = plan_project(project, STAGES)
+    return _View(plan.version, state_notes(plan), {f"Warning: {message}" for message in plan.broken.values()})
 
 
 def _ask(address: str, query: str) -> None:

@@ -8,8 +8,11 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from ton_pipeline.experiment.dataset_keys import SOURCES, Dataset, Records, Source
-from ton_pipeline.experiment.schema import Choice, Report, Settings
+from ton_pipeline.runtime.experiment.loading import experiment_keys, settings_of
+from ton_pipeline.runtime.experiment.settings import Report
+from ton_pipeline.stages import STAGES
+from ton_pipeline.stages.choice.keys import Choice
+from ton_pipeline.stages.dataset.keys import SOURCES, Dataset, Records, Source
 
 FILE = Path(__file__).with_name("reference.md")
 OPENING = """# Experiment keys
@@ -20,7 +23,7 @@ Every key of an experiment file, with its default. [experiments.md](experiments.
 
 def page() -> str:
     shared = [*Source.model_fields, *Records.model_fields]
-    parts = [OPENING, *_tables(Settings, ""), *_tables(Report, "report")]
+    parts = [OPENING, *_tables(settings_of(STAGES), ""), *_tables(Report, "report")]
     parts.append(_table("## `dataset`", Source.model_fields | Dataset.model_fields, ()))
     parts.append("`dataset.splits` maps a split's name to another source, with that source's keys.")
     parts.append(_table("### The sources `table` and `hub`", Records.model_fields, Source.model_fields))
@@ -38,7 +41,11 @@ def _tables(schema: type[BaseModel], key: str) -> Iterator[str]:
         if isinstance(each, type) and issubclass(each, BaseModel)
     }
     heading = f"## `{key}`" if key else "## Top level"
-    yield _table(f"{heading}\n\n{schema.__doc__}" if schema is Choice else heading, schema.model_fields, sections)
+    yield _table(
+        f"{heading}\n\n{schema.__doc__}" if schema is Choice else heading,
+        schema.model_fields,
+        [*sections, *experiment_keys(STAGES)],
+    )
     for name, section in sections.items():
         yield from _tables(section, f"{key}.{name}".lstrip("."))
 

@@ -1,4 +1,6 @@
+import copy
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -25,3 +27,26 @@ def tiny(tmp_path_factory):
     from tests.tiny_models import builder
 
     return builder(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def _finished(tmp_path_factory, tiny):
+    from tests.helpers import run, tiny_experiment, write_experiment
+
+    project = Project(tmp_path_factory.mktemp("finished"))
+    shutil.copytree(tiny("smolvlm"), project.root / "model")
+    experiment = tiny_experiment(project, "model", evaluate={"max_tokens": 8, "timed": 0, "checkpoints": ["grpo"]})
+    experiment["precision"] = "auto"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine, "best_precision", lambda: "float32")
+        for dropout in (0.2, 0.5):
+            write_experiment(project, experiment := experiment | {"corpus": {"dropout": dropout}})
+            run(project)
+    return project, experiment
+
+
+@pytest.fixture
+def finished(_finished, project):
+    """The settings of a project, copied to `project`, that ran with a dropout of 0.2 and then with 0.5."""
+    shutil.copytree(_finished[0].root, project.root, dirs_exist_ok=True)
+    return copy.deepcopy(_finished[1])

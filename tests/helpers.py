@@ -8,15 +8,19 @@ import pytest
 import yaml
 from PIL import Image
 
-from ton_pipeline.dataset.examples import Example, read_examples
-from ton_pipeline.job import Job
-from ton_pipeline.pipeline.materialize import materialize
-from ton_pipeline.pipeline.outputs import Outputs
-from ton_pipeline.pipeline.plan import plan_project
-from ton_pipeline.pipeline.status import status_of
-from ton_pipeline.store.tables import read_table
-from ton_pipeline.warehouse.build import publish
-from ton_pipeline.warehouse.query import query
+from ton_pipeline.example import Example
+from ton_pipeline.results.publishing import publish
+from ton_pipeline.results.warehouse.query import query
+from ton_pipeline.runtime.experiment.settings import Image as ImageLimits
+from ton_pipeline.runtime.job import Job
+from ton_pipeline.runtime.materialize import materialize
+from ton_pipeline.runtime.outputs import Outputs
+from ton_pipeline.runtime.params import ModelParams, PointFormat
+from ton_pipeline.runtime.planner import plan_project
+from ton_pipeline.runtime.status import status_of
+from ton_pipeline.stages import STAGES
+from ton_pipeline.stages.dataset.examples import read_examples
+from ton_pipeline.stages.dataset.tables import REJECTS
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT.parent / "shared" / "data"
@@ -73,23 +77,27 @@ def tiny_experiment(project, model, **overrides):
     }
 
 
+def plan(project):
+    return plan_project(project, STAGES)
+
+
 def nodes(project, name="exp"):
-    plan = plan_project(project)
-    assert name not in plan.broken, plan.broken[name]
-    return plan.nodes[name]
+    planned = plan(project)
+    assert name not in planned.broken, planned.broken[name]
+    return planned.nodes[name]
 
 
 def run(project, name="exp", stages=None, events=None):
     """Materializes in this process, and returns the assets that were computed."""
     report = (events if events is not None else []).append
-    wanted = [node for node in nodes(project, name) if stages is None or node.stage in stages]
-    computed = [node.asset for node in wanted if materialize(project, node, report, isolate=False)[1]]
-    publish(plan_project(project))
+    wanted = [node for node in nodes(project, name) if stages is None or node.stage.name in stages]
+    computed = [node.asset for node in wanted if materialize(project, node, report)[1]]
+    publish(project)
     return computed
 
 
 def artifact(project, stage, name="exp"):
-    return Outputs(project).find(next(node for node in nodes(project, name) if node.stage == stage))
+    return Outputs(project).find(next(node for node in nodes(project, name) if node.stage.name == stage))
 
 
 def states(project, name="exp"):
@@ -108,7 +116,7 @@ def ingest(project, warnings=None, **dataset):
     found, _ = materialize(project, nodes(project)[0], events.append)
     if warnings is not None:
         warnings += [event.text for event in events if event.total is None]
-    return read_examples(project, found.folder), read_table(found.folder, "rejects")
+    return read_examples(project, found), REJECTS.read(found)
 
 
 def sql(project, text):
@@ -123,16 +131,18 @@ def ton(project, *arguments, check=True, env=None):
 
 
 def model_source(project, folder, max_pixels=12544, coordinates="auto", precision="float32"):
-    from ton_pipeline.models.loading import ModelSource
+    from ton_pipeline.engines.loading import ModelSource
 
-    params = {
-        "model": str(folder),
-        "model_files": str(folder),
-        "precision": precision,
-        "image": {"max_pixels": max_pixels},
-        "prompt": {"coordinates": coordinates},
-    }
-    return ModelSource(Job(project, params, {}, project.root, lambda event: None))
+    image, prompt = ImageLimits(max_pixels=max_pixels), PointFormat(coordinates=coordinates)
+    params = ModelParams(model=str(folder), model_files=str(folder), precision=precision, image=image, prompt=prompt)
+    return ModelSource(project, params)
+
+
+def job_of(project, stage, events=None):
+    outputs, node = Outputs(project), next(node for node in nodes(project) if node.stage.name == stage)
+    inputs = {name: outputs.find(parent) for name, parent in node.parents.items()}
+    report = (events if events is not None else []).append
+    return Job(project, node.stage, outputs.params(node), inputs, project.root, report)
 
 
 def noisy_rewards(project):
@@ -141,3 +151,16 @@ def noisy_rewards(project):
         "def noise(completion, example):\n    return sum(completion.text.encode()) % 7\n"
     )
     return ["noise.py:noise"]
+
+
+class PreemptedError(Exception):
+    pass
+
+
+def stop_after(step):
+    class Events(list):
+        def append(self, event):
+            if event.text == "steps" and event.done > step:
+                raise PreemptedError
+
+    return Events()

@@ -5,10 +5,9 @@ import shutil
 import pytest
 import yaml
 
-from tests.helpers import DATA, needs_data, picture, run, save_pictures, sql, write_csv, write_experiment
-from ton_pipeline.pipeline.plan import plan_project
+from tests.helpers import DATA, needs_data, picture, plan, run, save_pictures, sql, write_csv, write_experiment
 from ton_pipeline.project import recipes
-from ton_pipeline.store.files import write_json
+from ton_pipeline.runtime.store.files import write_json
 
 SMALL = {
     "image": {"min_pixels": 3136, "max_pixels": 4096},
@@ -80,9 +79,9 @@ def test_tabmwp(project, scale_down):
 def test_every_routed_arm_trains_the_choice(project):
     for recipe in recipes():
         project.init(recipe)
-    routed = [node for node in plan_project(project).all_nodes() if (node.arm, node.stage) == ("routed", "predictions")]
+    routed = [node for node in plan(project).all_nodes() if (node.arm, node.stage.name) == ("routed", "predictions")]
     assert len(routed) >= 6
-    assert {node.parents["grpo"].stage for node in routed} == {"choice"}
+    assert {node.parents["grpo"].stage.name for node in routed} == {"choice"}
 
 
 def test_routing_and_sums(project, scale_down):

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ton_pipeline.answers.completion import Completion
-    from ton_pipeline.dataset.examples import Example
-    from ton_pipeline.dataset.rows import Row
     from ton_pipeline.errors import TonError
-    from ton_pipeline.shipping.model import Model, Reply
+    from ton_pipeline.example import Example
+    from ton_pipeline.results.export.model import Model, Reply
+    from ton_pipeline.stages.dataset.rows import Row
 
 __all__ = ["Completion", "Example", "Model", "Reply", "Row", "TonError"]
 _HOMES = {
     "Completion": "answers.completion",
-    "Example": "dataset.examples",
-    "Model": "shipping.model",
-    "Reply": "shipping.model",
-    "Row": "dataset.rows",
+    "Example": "example",
+    "Model": "results.export.model",
+    "Reply": "results.export.model",
+    "Row": "stages.dataset.rows",
     "TonError": "errors",
 }
 

@@ -9,17 +9,21 @@ class TonError(Exception):
     """A problem that the user can mend. The message names the cause and the remedy."""
 
 
-def advice_for(error: BaseException, folder: Path) -> str | None:
+def advice_for(error: BaseException, folder: Path | str) -> str | None:
     """The message for a failure that the user can mend. Each library has its own class for it, so its text decides."""
     if isinstance(error, TonError):
         return str(error)
     text = f"{type(error).__name__} {error} {error.__context__}".lower()
-    if "no space left" in text or "quota exceeded" in text:
+    if any(sign in text for sign in ("no space left", "quota exceeded", "disk is full")):
         return f"The disk of {folder} is full. Free some, with `ton gc` for example, and run again to go on."
+    if any(sign in text for sign in ("permission denied", "read-only file system", "readonly database")):
+        path = getattr(error, "filename", None) or folder
+        return f"You may not read or write {path}. Change its permissions, or copy the project to a folder of your own."
     if any(sign in text for sign in ("memoryerror", "out of memory", "can't allocate memory")):
         return (
-            "It ran out of memory. Lower `image.max_pixels`, the stage's `max_tokens`, `sft.examples_per_pass`, "
-            "`grpo.prompts_per_pass` or `evaluate.batch_size`, or use `tuning.method: lora`."
+            "It ran out of memory. Lower `sft.examples_per_pass`, `grpo.prompts_per_pass` or `evaluate.batch_size`, "
+            "which keeps all that is done. If that is not enough, lower `image.max_pixels` or the stage's "
+            "`max_tokens`, or use `tuning.method: lora`."
         )
     return None
 

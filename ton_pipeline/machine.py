@@ -70,6 +70,11 @@ def best_engine() -> str:
     return "vllm" if has("vllm") and gpu_capabilities() else "transformers"
 
 
+def best_value(key: str) -> str:
+    """For `precision`, or for the `engine` of a section."""
+    return best_precision() if key == "precision" else best_engine()
+
+
 def missing_vllm_warning() -> str | None:
     if gpu_capabilities() and not has("vllm"):
         return (

@@ -1,5 +1,6 @@
 """A project folder and the places inside it."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +36,11 @@ class Project:
         return self.state / "cache"
 
     @property
+    def is_scratch(self) -> bool:
+        """It has a store of its own inside the real project's, and no warehouse or reports."""
+        return self.state_name != ".ton"
+
+    @property
     def warehouse(self) -> Path:
         return self.root / "warehouse.duckdb"
 
@@ -46,7 +52,7 @@ class Project:
 
     def path(self, written: str) -> Path:
         """A path as an experiment file gives it, with either kind of slash."""
-        return self.root / Path(written.replace("\\", "/")).expanduser()
+        return self.root / os.path.expanduser(written.replace("\\", "/"))
 
     def own_experiments(self) -> dict[str, Path]:
         files = sorted((self.root / "experiments").glob("[!.]*"))

@@ -1,10 +1,9 @@
-from types import SimpleNamespace
-
 import pytest
 
-from tests.helpers import write_experiment
+from tests.helpers import plan, write_experiment
 from ton_pipeline.cli import summary
-from ton_pipeline.pipeline.plan import plan_project
+from ton_pipeline.results.report.findings import Findings
+from ton_pipeline.runtime.inventory import Inventory
 
 BASELINE = {"arm": "routed", "mode": "think", "accuracy": 0.95, "mean_tokens": 50}
 OWN = BASELINE | {"mode": "auto", "n": 200, "accuracy": 0.94, "mean_tokens": 20, "skip_rate": 0.7, "margin": 0.05}
@@ -18,9 +17,9 @@ def lines(project, monkeypatch):
     monkeypatch.delenv("UV", raising=False)
 
     def of(baseline=BASELINE, **own):
-        found = SimpleNamespace(experiment="exp-a", split="test", arm="routed", judged=OWN | own, baseline=baseline)
+        found = Findings("exp-a", "test", "routed", [], OWN | own, baseline, [], "exp")
         monkeypatch.setattr(summary, "findings", lambda *_: found)
-        return summary.summary(plan_project(project), "exp-a")
+        return summary.summary(Inventory(plan(project)), "exp-a")
 
     return of
 

@@ -11,11 +11,11 @@ import pytest
 import requests
 
 from tests.helpers import noisy_rewards, picture, run, sql, tiny_experiment, write_experiment
-from tests.shipping.test_shipping import evaluated, train, with_the_card
+from tests.results.export.test_shipping import evaluated, train, with_the_card
 from ton_pipeline import machine
-from ton_pipeline.execution.supervisor import kill_tree
 from ton_pipeline.modeling import losses
 from ton_pipeline.project import Project
+from ton_pipeline.runtime.workers.supervisor import kill_tree
 
 PYTHON = os.environ.get("TON_VLLM_PYTHON") or (machine.has("vllm") and sys.executable)
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PYTHON, reason="it needs vLLM, or TON_VLLM_PYTHON")]

@@ -4,16 +4,18 @@ import json
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 from tests.helpers import example, model_source, run, sql, tiny_experiment, write_csv, write_experiment
+from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines import client
 from ton_pipeline.engines.remote import RemoteEngine, Reply
+from ton_pipeline.engines.server import ServerEngine
 from ton_pipeline.errors import TonError
-from ton_pipeline.experiment.placement import Server
 from ton_pipeline.modeling.sequences import Request
-from ton_pipeline.prompts import think_prompt
+from ton_pipeline.runtime.experiment.placement import Server
 
 KEY = "sk-not-a-real-key"
 
@@ -34,10 +36,18 @@ class Stub(BaseHTTPRequestHandler):
             "finish_reason": "stop",
         }
         reply = {"choices": [choice]} if status == 200 else {"error": f"no good: {self.headers['Authorization']}"}
+        if server.reply and (scripted := server.reply(body)):
+            status, reply = scripted
         if status not in ("slow", "drop"):
             self.send_response(status)
+            self.send_header("Retry-After", server.retry_after)
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
+
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"data": self.server.models}).encode())
 
     def log_message(self, *_):
         pass
@@ -49,6 +59,7 @@ def stub(monkeypatch):
     monkeypatch.setenv("TON_TEST_KEY", KEY)
     with ThreadingHTTPServer(("127.0.0.1", 0), Stub) as server:
         server.lock, server.seen, server.script, server.open, server.most = threading.Lock(), [], [], 0, 0
+        server.reply, server.retry_after = None, "0"
         server.settings = {"url": f"http://127.0.0.1:{server.server_port}/v1", "api_key_env": "TON_TEST_KEY"}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -56,7 +67,8 @@ def stub(monkeypatch):
 
 
 def ask(stub, count=1, **settings):
-    return client.Client(Server(**stub.settings, **settings)).chat(range(count), lambda seed: {"seed": seed})
+    asking = client.Client(Server(**stub.settings, **settings))
+    return asking.map(lambda seed: asking.chat({"seed": seed}), range(count))
 
 
 def test_replies_keep_their_order_and_concurrency_is_bounded(stub):
@@ -110,3 +122,108 @@ def test_an_engine_that_sees_another_prompt_stops_the_run_and_gives_the_flag(pro
     prompter = model_source(project, tiny("qwen2_5_vl")).prompter
     with pytest.raises(TonError, match=r'--mm-processor-kwargs .*"max_pixels": 12544'):
         Resizing(prompter).generate([Request(prompter.prompt(example(project.root, 0), think_prompt))], 4, 1)
+
+
+def test_the_wait_that_a_server_asks_for_is_kept(stub, monkeypatch):
+    waits = []
+    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(sleep=waits.append))
+    for stub.retry_after in ("7", "0.5"):
+        stub.script += [429]
+        ask(stub)
+    assert waits == [7, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("served", "name"),
+    [
+        ([{"id": "Org/Model"}], "Org/Model"),
+        ([{"id": "other"}, {"id": "alias", "root": "/hub/models--org--model/snapshots/1"}], "alias"),
+        ([{"id": "else/model", "root": "else/model"}, {"id": "org/model", "parent": "else/model"}], None),
+    ],
+)
+def test_a_server_of_another_model_is_refused_by_name(project, tiny, stub, served, name):
+    source, stub.models = model_source(project, tiny("smolvlm")), served
+    assert source.prompter
+    source.params = source.params.model_copy(update={"model": "org/model"})
+    if name:
+        assert ServerEngine(Server(**stub.settings), source)._base == name
+    else:
+        with pytest.raises(TonError, match="serves `else/model`, and the experiment's model is `org/model`"):
+            ServerEngine(Server(**stub.settings), source)
+
+
+@pytest.fixture
+def teach(project, tiny, stub):
+    """Runs the thoughts of nine questions, and gives the reason of each reject."""
+    write_experiment(
+        project, tiny_experiment(project, tiny("smolvlm"), thoughts={"teacher": "big"}, server=stub.settings)
+    )
+    rows = [(f"{i}.png", f"How many Q{i}?", 3, "train" if i < 9 else "test") for i in range(12)]
+    write_csv(project.root / "data/t.csv", [("image", "question", "answer", "split"), *rows])
+
+    def of(reply, events=None):
+        stub.reply = reply
+        run(project, stages=("dataset", "thoughts"), events=events)
+        return [reason for (reason,) in sql(project, "select reason from rejects")]
+
+    return of
+
+
+def saying(content="I count them one by one.", reason="stop", **message):
+    return 200, {"choices": [{"message": {"content": content, **message}, "finish_reason": reason}]}
+
+
+def asks_about(body, *numbers):
+    return any(f"Q{number}?" in json.dumps(body) for number in numbers)
+
+
+@pytest.mark.parametrize(
+    ("reply", "rejects"),
+    [
+        (saying(reason="eos"), []),
+        (saying(reason=None), []),
+        (saying([{"type": "text", "text": "I count them one by one."}]), []),
+        (saying(reason="length"), ["thought truncated"]),
+        (saying(None, "content_filter"), ["thought was declined by the teacher"]),
+        (saying(None, refusal="No."), ["thought was declined by the teacher"]),
+        ((400, {"error": {"message": "The image is too large."}}), ["thought was refused with 400"]),
+    ],
+)
+def test_one_odd_reply_of_a_teacher_costs_its_row_at_most(teach, reply, rejects):
+    assert teach(lambda body: asks_about(body, 0) and reply) == rejects
+
+
+def test_a_teacher_that_refuses_every_request_stops_the_stage_with_its_words(teach):
+    with pytest.raises(TonError, match=r"answered 400.*takes no images"):
+        teach(lambda body: (400, {"error": {"message": "This model takes no images."}}))
+
+
+def test_a_reasoning_model_gets_the_fields_that_it_takes(teach, stub):
+    def reply(body):
+        if "max_tokens" in body:
+            return 400, {
+                "error": {"message": "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."}
+            }
+        return "temperature" in body and (400, {"error": {"code": "unsupported_value", "param": "temperature"}})
+
+    assert teach(reply) == []
+    assert stub.seen[-1][1]["max_completion_tokens"] == 256
+
+
+@pytest.mark.parametrize("failure", [saying(""), (200, {"choices": []}), (200, {"error": {"message": "overloaded"}})])
+def test_failed_replies_are_asked_for_again_on_the_next_run(teach, stub, failure):
+    with pytest.raises(TonError, match="an empty reply for 4 of 9 examples"):
+        teach(lambda body: asks_about(body, 0, 1, 2, 3) and failure)
+    stub.seen.clear()
+    assert (teach(None), len(stub.seen)) == ([], 4)
+
+
+def test_replies_that_fail_in_three_runs_are_rejected_with_a_warning(teach):
+    def reply(body):
+        return asks_about(body, 0, 1) and saying("")
+
+    for _ in range(2):
+        with pytest.raises(TonError, match="Run again"):
+            teach(reply)
+    assert teach(reply, events := []) == ["thought got no reply"] * 2
+    assert any("2 of 9 examples got no usable thought" in event.text for event in events)

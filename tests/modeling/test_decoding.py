@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from tests.helpers import example, model_source
 from tests.tiny_models import FAMILIES
+from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.engines.plain import PlainEngine
 from ton_pipeline.modeling import decoding, kv_cache
 from ton_pipeline.modeling.sequences import Request
-from ton_pipeline.prompts import think_prompt
 
 
 def prompts(source, folder):

@@ -4,11 +4,11 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from ton_pipeline.engines.loading import device
 from ton_pipeline.gpu_check.speed import extra_bytes
 from ton_pipeline.gpu_check.workload import FAMILY, Rollouts, Size, random_model
 from ton_pipeline.modeling import memory
 from ton_pipeline.modeling.optimizer import KahanAdamW
-from ton_pipeline.models.loading import device
 
 
 def size(vocabulary, hidden, intermediate, layers, grid):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.helpers import SKIP, example, model_source
+from ton_pipeline.answers.prompts import think_prompt
+from ton_pipeline.engines.features import FeatureCache
 from ton_pipeline.modeling import attention, linear
-from ton_pipeline.models.features import FeatureCache
-from ton_pipeline.prompts import think_prompt
 
 
 @pytest.fixture

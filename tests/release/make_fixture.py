@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tests.helpers import run, tiny_experiment, write_experiment
 from tests.tiny_models import builder
-from ton_pipeline.cli.shipping import export_arm
+from ton_pipeline.cli.export import export_arm
 from ton_pipeline.project import Project
-from ton_pipeline.store.artifacts import FORMAT
+from ton_pipeline.runtime.store.artifacts import FORMAT
 
 
 def anonymous(member):

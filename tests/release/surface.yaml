@@ -9,7 +9,7 @@ commands:
   report: experiment --project
   export: experiment folder --arm --seed --project
   ask: folder images question --mode|auto|think|skip|dial --threshold --trust-remote-code --json --kind
-  gc: --yes --project
+  gc: --yes --project --forget
   bench: workloads --rounds --json
 python:
   Completion: text thought answer bare
@@ -64,6 +64,7 @@ tables:
     mean_total_tokens latency_p50 latency_p95
   artifacts: experiment arm seed stage asset key folder parameters parents engine libraries seconds created
   dial: experiment arm seed checkpoint split threshold skip_rate accuracy mean_tokens
+  example_groups: experiment example_id group_id
   examples: experiment example_id split question answer kind thought image_hash images source_row source_image
     difficulty objects
   experiments: experiment margin token_budget arm baseline
@@ -80,6 +81,7 @@ tables:
     episodes episode_success goal_progress tokens_per_task
   navigation_steps: experiment arm seed checkpoint split mode domain episode episode_step episode_length correct_type
     correct correct_paper skipped completion_tokens
+  out_of_date: experiment stale_reason
   paper_table2: task method published_accuracy accuracy accuracy_paper accuracy_paper_train published_minutes
     grpo_minutes published_length final_tokens
   paper_table3: model method domain published_type_accuracy type_accuracy published_accuracy accuracy accuracy_paper

@@ -1,7 +1,6 @@
 """A project that any release wrote opens whole."""
 
 import tarfile
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,11 +8,14 @@ import yaml
 
 import ton_pipeline
 from tests.helpers import not_fresh, run, sql, ton, write_experiment
-from ton_pipeline.dataset.examples import image_path
-from ton_pipeline.pipeline.stages import STAGES
-from ton_pipeline.store.artifacts import FORMAT, FORMAT_FILE
-from ton_pipeline.store.files import read_json, write_json
-from ton_pipeline.warehouse.query import query
+from ton_pipeline import machine
+from ton_pipeline.cli.gc import collect
+from ton_pipeline.results.publishing import publish
+from ton_pipeline.results.warehouse.query import query
+from ton_pipeline.runtime.store.artifacts import FORMAT, FORMAT_FILE
+from ton_pipeline.runtime.store.files import read_json, write_json
+from ton_pipeline.stages import STAGES
+from ton_pipeline.stages.dataset.examples import image_path
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))
@@ -22,8 +24,7 @@ def stored(request, project, monkeypatch):
     with tarfile.open(Path(__file__).with_name(f"format-{request.param}.tar.xz")) as archive:
         archive.extractall(project.root, filter="data")
     for manifest in map(read_json, project.store.glob("*/*/manifest.json")):
-        stage = manifest["stage"]
-        monkeypatch.setitem(STAGES, stage, replace(STAGES[stage], version=manifest["parameters"]["version"]))
+        monkeypatch.setattr(type(STAGES[manifest["stage"]]), "version", manifest["parameters"]["version"])
     return project
 
 
@@ -67,3 +68,41 @@ def test_a_newer_export_is_refused_by_name(stored):
     write_json(file, read_json(file) | {"format": 99})
     with pytest.raises(ton_pipeline.TonError, match="format 99"):
         ton_pipeline.Model(file.parent)
+
+
+@pytest.fixture
+def released(project):
+    """Made by `ton run` of 54aacca on a CPU, with a dropout of 0.2 and then 0.5. Its micro-batches are its own."""
+    with tarfile.open(Path(__file__).with_name("project-54aacca.tar.xz")) as archive:
+        archive.extractall(project.root, filter="data")
+    return project
+
+
+def test_a_project_of_the_first_release_runs_without_training(released):
+    tables = [name for (name,) in sql(released, "select table_name from duckdb_tables()")]
+    before = {name: query(released, f"from {name} order by all") for name in tables if name != "verdicts"}
+    outputs = sorted(released.store.glob("*/*/"))
+    assert ton(released, "run", "exp").stderr.count("from the store") == 7
+    assert sorted(released.store.glob("*/*/")) == outputs
+    for name, result in before.items():
+        columns = ", ".join(f'"{column}"' for column in result.columns)
+        assert sql(released, f"select {columns} from {name} order by all") == result.rows, name
+    assert sql(released, "select count(distinct group_id) from example_groups") == [(6,)]
+
+
+def test_it_stays_whole_on_another_machine_and_under_gc(released, monkeypatch):
+    monkeypatch.setattr(machine, "best_precision", lambda: "bfloat16")
+    monkeypatch.setattr(machine, "best_engine", lambda: "vllm")
+    experiment = yaml.safe_load(released.experiments()["exp"].read_text())
+    experiment["sft"]["examples_per_pass"] = 1
+    write_experiment(released, experiment)
+    (released.root / "data").rename(released.root / "away")
+    collect(released, [], confirmed=True)
+    publish(released)
+    made = "select distinct experiment, seed, parameters->>'$.corpus.dropout' from history.rollouts order by all"
+    assert sql(released, made) == [("exp", 3, "0.5"), (None, None, "0.2")]
+    assert "This page is out of date" in released.report("exp").read_text()
+    (released.root / "away").rename(released.root / "data")
+    collect(released, [], confirmed=True)
+    assert (run(released), sql(released, made)) == ([], [("exp", 3, "0.5")])
+    assert "out of date" not in released.report("exp").read_text()

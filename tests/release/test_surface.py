@@ -9,9 +9,9 @@ import yaml
 import ton_pipeline
 from tests.helpers import run, sql, write_experiment
 from ton_pipeline.cli.app import app
-from ton_pipeline.experiment.dataset_keys import SOURCES, Dataset
-from ton_pipeline.experiment.json_schema import json_schema
+from ton_pipeline.cli.json_schema import json_schema
 from ton_pipeline.project import recipes
+from ton_pipeline.stages.dataset.keys import SOURCES, Dataset
 
 PINNED = yaml.safe_load(Path(__file__).with_name("surface.yaml").read_bytes())
 
@@ -46,8 +46,9 @@ def python():
 def tables(project):
     write_experiment(project, {"model": "a/b", "dataset": {"source": "scenes", "scenes": 2}})
     run(project, stages=["dataset"])
+    own = "from duckdb_columns() where not internal and schema_name = 'main'"
     columns = "list(column_name order by column_index)"
-    return dict(sql(project, f"select table_name, {columns} from duckdb_columns() where not internal group by all"))
+    return dict(sql(project, f"select table_name, {columns} {own} group by all"))
 
 
 def pinned(part):

@@ -6,15 +6,15 @@ from typing import Any
 
 from trl import GRPOConfig
 
+from ton_pipeline.engines.loading import ModelSource
 from ton_pipeline.engines.plain import Steering
-from ton_pipeline.execution import ranks
-from ton_pipeline.experiment.schema import Tuning
 from ton_pipeline.modeling.decoding import EmbeddedEngine
 from ton_pipeline.modeling.sequences import Engine, Generation, Ids, Request
-from ton_pipeline.models.loading import ModelSource
-from ton_pipeline.training.groups import Judge, Task
-from ton_pipeline.training.grpo_trainer import PackedGrpoTrainer
-from ton_pipeline.training.stock import stock_grpo_trainer
+from ton_pipeline.stages.common import ranks
+from ton_pipeline.stages.grpo.groups import GroupRewards, Task
+from ton_pipeline.stages.grpo.stock import stock_grpo_trainer
+from ton_pipeline.stages.grpo.trainer import PackedGrpoTrainer
+from ton_pipeline.stages.sft.keys import Tuning
 
 
 class _ScriptedEngine:
@@ -34,7 +34,7 @@ def scripted_trainer(
     tasks: Sequence[Task],
     completions: Sequence[Ids],
     args: GRPOConfig,
-    judge: Judge,
+    rewards: GroupRewards,
     *,
     ours: bool,
     sharded: bool = False,
@@ -48,7 +48,7 @@ def scripted_trainer(
         packed = source.packed(model, train_vision=tuning.vision)
         decoding = source.packed(source.load(), train_vision=tuning.vision) if sharded else packed
         engine = _ScriptedEngine(EmbeddedEngine(decoding), script)
-        routed = judge.settings.think_price is not None
+        routed = rewards.settings.think_price is not None
         return PackedGrpoTrainer(
             model,
             packed,
@@ -57,7 +57,7 @@ def scripted_trainer(
             tasks,
             order,
             args,
-            judge,
+            rewards,
             sharded=sharded,
             routed=routed,
             trains_choice=trains_choice,
@@ -69,4 +69,4 @@ def scripted_trainer(
         return generate(**inputs, logits_processor=[Steering(requests)])
 
     model.generate = steered
-    return stock_grpo_trainer(model, source.prompter, tasks, order, args, judge)
+    return stock_grpo_trainer(model, source.prompter, tasks, order, args, rewards)

@@ -1,8 +1,8 @@
 """One side of a workload, in a process of its own so that its peak memory is its own."""
 
+import functools
 import json
 import random
-from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
 from statistics import fmean
@@ -11,32 +11,35 @@ from typing import Any
 from PIL import Image
 
 from ton_pipeline.answers.completion import SKIP, read_completion, write_completion
+from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.bench.catalog import Workload
 from ton_pipeline.bench.random_qwen import byte_vocabulary, save_random_qwen
 from ton_pipeline.bench.scripted import scripted_trainer
 from ton_pipeline.bench.stopwatch import Rounds, Stopwatch, matmul_peak
-from ton_pipeline.dataset.examples import Example, image_path
-from ton_pipeline.dataset.images import store_image
-from ton_pipeline.dataset.sources.scenes import draw_scene
+from ton_pipeline.engines.loading import ModelSource, device
 from ton_pipeline.engines.plain import PlainEngine
-from ton_pipeline.evaluation.predictions import predict
-from ton_pipeline.experiment.schema import Grpo, Sft, Tuning
-from ton_pipeline.job import Job
+from ton_pipeline.example import Example
 from ton_pipeline.machine import best_precision
 from ton_pipeline.modeling.decoding import EmbeddedEngine
 from ton_pipeline.modeling.sequences import Generation, Ids, Request
-from ton_pipeline.models.loading import ModelSource, device
 from ton_pipeline.project import Project
-from ton_pipeline.prompts import think_prompt
-from ton_pipeline.store.pins import pin
-from ton_pipeline.training import setup
-from ton_pipeline.training.groups import Judge, Task
-from ton_pipeline.training.grpo import grpo_config
-from ton_pipeline.training.sft import sft_config
-from ton_pipeline.training.sft_trainer import PackedSftTrainer
-from ton_pipeline.training.stock import stock_sft_trainer
-from ton_pipeline.training.weights import trainable_model
+from ton_pipeline.runtime.experiment.settings import Image as ImageLimits
+from ton_pipeline.runtime.params import ModelParams, PointFormat, edited
+from ton_pipeline.runtime.store.pins import pin
+from ton_pipeline.stages.common import training
+from ton_pipeline.stages.common.completing import predict
+from ton_pipeline.stages.common.weights import trainable_model
+from ton_pipeline.stages.dataset.examples import image_path
+from ton_pipeline.stages.dataset.images import store_image
+from ton_pipeline.stages.dataset.sources.scenes import draw_scene
+from ton_pipeline.stages.grpo.groups import GroupRewards, RolloutLog, Task
+from ton_pipeline.stages.grpo.keys import Grpo
+from ton_pipeline.stages.grpo.run import grpo_config
+from ton_pipeline.stages.sft.keys import Sft, Tuning
+from ton_pipeline.stages.sft.run import sft_config
+from ton_pipeline.stages.sft.stock import stock_sft_trainer
+from ton_pipeline.stages.sft.trainer import PackedSftTrainer
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SFT_IMAGES, EVALUATED, QWEN_MERGES = 4, 8, 6000
@@ -71,22 +74,22 @@ class Side:
             max_tokens=max(map(len, completions)),
             skip_bonus=0.2,
         )
-        judge = Judge(settings, Scorer(self.project), self.prompter, [])
+        rewards = GroupRewards(settings, Scorer(self.project), self.prompter, RolloutLog([]))
         timed = range(len(groups) - per_step * self.ours)
-        judged = [
-            judge(0, tasks[i], [Generation(ids, False) for ids in completions[i * size : (i + 1) * size]])
+        rewarded = [
+            rewards(0, tasks[i], [Generation(ids, False) for ids in completions[i * size : (i + 1) * size]])
             for i in timed
         ]
         self.stopwatch.facts["duplicates"] = 1 - fmean(
-            len({rollout.ids for rollout in group.rollouts}) / size for group in judged
+            len({rollout.ids for rollout in group.rollouts}) / size for group in rewarded
         )
-        self.stopwatch.facts["flat_groups"] = fmean(len(set(group.rewards())) == 1 for group in judged)
+        self.stopwatch.facts["flat_groups"] = fmean(len(set(group.rewards())) == 1 for group in rewarded)
 
         model, args = (
             trainable_model(self.source, "base", self.tuning, 0),
             grpo_config(settings, self._arguments()),
         )
-        trainer = scripted_trainer(model, self.source, self.tuning, tasks, completions, args, judge, ours=self.ours)
+        trainer = scripted_trainer(model, self.source, self.tuning, tasks, completions, args, rewards, ours=self.ours)
         if self.ours:
             self.stopwatch.watch(trainer, "_roll_out", "generation")
             self.stopwatch.watch(trainer, "_reference_log_probs", "reference")
@@ -103,7 +106,7 @@ class Side:
                         (self._task(group, image).prompt, self.prompter.target(group["completions"][0].strip()))
                     )
             size = 3 * SFT_IMAGES
-            order += [len(rows) - size + index for index in setup.schedule(size, 2, size, 0)]
+            order += [len(rows) - size + index for index in training.schedule(size, 2, size, 0)]
         settings, steps = Sft(batch_size=8, learning_rate=1e-6), 2 * 3 * SFT_IMAGES // 8
         args = sft_config(settings, steps * len(self.steps), self._arguments())
         model = trainable_model(self.source, "base", self.tuning, 0)
@@ -139,15 +142,12 @@ class Side:
         trainer.train()
 
     def _arguments(self) -> dict[str, Any]:
-        return setup.arguments(self.project.root / "trainer", 0, self.source.precision)
+        return training.arguments(self.project.root / "trainer", 0, self.source.params.precision)
 
     def _source(self) -> ModelSource:
-        area = self.workload.side**2
-        params = {"precision": best_precision(), "prompt": {"coordinates": "auto"}, "image": {"max_pixels": area}}
-        job = Job(self.project, params, {}, self.project.root, print)
-        smol = ModelSource(
-            replace(job, params=params | {"model": MODEL, "commit": pin(self.project, "model", MODEL, None)})
-        )
+        image, prompt = ImageLimits(max_pixels=self.workload.side**2), PointFormat(coordinates="auto")
+        params = ModelParams(model=MODEL, precision=best_precision(), image=image, prompt=prompt)
+        smol = ModelSource(self.project, params.pinned(functools.partial(pin, self.project)))
         if not self.workload.qwen:
             return smol
         # The commonest of SmolVLM's tokens keep completions near their real length, and the head near its real share.
@@ -155,7 +155,8 @@ class Side:
         merges = [tuple(pair) for pair in bpe["merges"][:QWEN_MERGES]]
         shape: dict[str, Any] = {"width": 384, "layers": 8, "vision_width": 256, "vision_layers": 6, "head": 64}
         save_random_qwen(self.project.root / "qwen", bpe=(byte_vocabulary(merges), merges), **shape)
-        return ModelSource(replace(job, params=params | {"model": "qwen", "image": {"max_pixels": 600 * 28**2}}))
+        local = {"model": "qwen", "model_files": "random", "image.max_pixels": 600 * 28**2}
+        return ModelSource(self.project, edited(params, local))
 
     def _image(self) -> Path:
         self._drawn += 1

@@ -53,7 +53,7 @@ def init(
 ) -> None:
     """Write experiments/RECIPE.yaml. With no name, list the recipes."""
     if recipe:
-        from ton_pipeline.experiment.json_schema import attach_schema
+        from ton_pipeline.cli.json_schema import attach_schema
 
         attach_schema(file := _project(context, project).init(recipe))
         print(f"Wrote {file}")
@@ -128,10 +128,12 @@ def sql(
 ) -> None:
     """Run a read-only query on the warehouse."""
     from ton_pipeline.cli import printing
-    from ton_pipeline.warehouse.query import query as run_query
+    from ton_pipeline.results.warehouse.query import query as run_query
 
     printers = {Format.table: printing.print_table, Format.csv: printing.print_csv, Format.json: printing.print_json}
     printers[output](run_query(_project(context, project), query))
+    if output == Format.table and "history" not in query.lower():
+        printing.print_out_of_date(_project(context, project))
 
 
 @app.command()
@@ -153,7 +155,7 @@ def score(
 @app.command()
 def report(context: typer.Context, experiment: str, project: Folder = None) -> None:
     """Write reports/EXPERIMENT.html from the results that are fresh."""
-    from ton_pipeline.cli.shipping import show_report
+    from ton_pipeline.cli.export import show_report
 
     show_report(_project(context, project), experiment)
 
@@ -168,7 +170,7 @@ def export(
     project: Folder = None,
 ) -> None:
     """Write merged weights, processor, prompt, threshold and a model card."""
-    from ton_pipeline.cli.shipping import export_arm
+    from ton_pipeline.cli.export import export_arm
 
     export_arm(_project(context, project), experiment, folder, arm, seed)
 
@@ -185,7 +187,7 @@ def ask(
     kind: Annotated[str | None, typer.Option(help="Of the answer. By default the question shows it.")] = None,
 ) -> None:
     """Ask an exported model about an image, and see whether it thought."""
-    from ton_pipeline.cli.shipping import ask_model
+    from ton_pipeline.cli.export import ask_model
 
     ask_model(folder, images, question, mode.value, threshold, kind, trust=trust, as_json=as_json)
 
@@ -195,11 +197,14 @@ def gc(
     context: typer.Context,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
     project: Folder = None,
+    forget: Annotated[
+        list[str] | None, typer.Option(metavar="EXP", help="Give up what this deleted or broken experiment made.")
+    ] = None,
 ) -> None:
     """Show what no experiment uses, and remove it on confirmation."""
     from ton_pipeline.cli.gc import collect
 
-    collect(_project(context, project), confirmed=yes)
+    collect(_project(context, project), forget or [], confirmed=yes)
 
 
 @app.command()
@@ -219,6 +224,6 @@ def main() -> None:
     try:
         app()
     except Exception as error:
-        if (advice := advice_for(error, Path.cwd())) is None:
+        if (advice := advice_for(error, "the project")) is None:
             raise
         sys.exit(f"Error: {advice}")

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import replace
 
 import psutil
 
@@ -10,14 +9,12 @@ from ton_pipeline import machine
 from ton_pipeline.cli.printing import print_table
 from ton_pipeline.cli.selection import experiment_name, nodes_of
 from ton_pipeline.errors import TonError
-from ton_pipeline.experiment.loading import Experiment
-from ton_pipeline.experiment.schema import Settings
-from ton_pipeline.pipeline.estimate import Devices, Estimate, disk_bytes, estimates
-from ton_pipeline.pipeline.plan import plan_project
-from ton_pipeline.pipeline.preflight import check_batch
 from ton_pipeline.project import Project, recipes
-from ton_pipeline.store.tables import Record
-from ton_pipeline.warehouse.query import Result
+from ton_pipeline.results.warehouse.query import Result
+from ton_pipeline.runtime.planner import plan_project
+from ton_pipeline.runtime.store.tables import Record
+from ton_pipeline.stages import STAGES
+from ton_pipeline.stages.common.estimate import Devices, Estimate, disk_bytes, estimates
 
 
 def show_estimate(
@@ -27,11 +24,11 @@ def show_estimate(
     if gpus and not card:
         raise TonError("--gpus: this machine shows no GPU, so give the size of one too, as in `--gpu-memory 80`.")
     files = {key: file for key, file in (recipes() | project.own_experiments()).items() if key == name}
-    plan = plan_project(project, files or None, _as_on_a_gpu if gigabytes else None)
+    plan = plan_project(project, STAGES, files or None, _as_on_a_gpu if gigabytes else None)
     nodes = nodes_of(plan, name)
     for node in nodes:
-        check_batch(node)
-    wanted = max(node.placement.get("execution", {}).get("devices", 1) for node in nodes)
+        node.stage.check(node.params, node.placement)
+    wanted = max(node.placement.execution.devices for node in nodes)
     devices = Devices(psutil.virtual_memory().total, 1, gpu=False)
     if card:
         devices = Devices(card, gpus or (wanted if gigabytes else len(machine.gpus())))
@@ -53,9 +50,11 @@ def show_estimate(
 def _record(estimate: Estimate) -> Record:
     node, sizing = estimate.node, estimate.sizing
     return {
-        **{name: getattr(node, name) for name in ("experiment", "arm", "seed", "stage", "asset")},
+        **{name: getattr(node, name) for name in ("experiment", "arm", "seed")},
+        "stage": node.stage.name,
+        "asset": node.asset,
         "devices": sizing.devices,
-        "micro_batch": sizing.micro_batch(estimate.devices.memory) if node.stage in ("sft", "grpo") else None,
+        "micro_batch": sizing.micro_batch(estimate.devices.memory) if sizing.footprint.steps else None,
         "peak_gb": round(estimate.peak / 1e9, 3),
         "fits": estimate.fits,
         "disk_gb": round(sum(sizing.disk().values()) / 1e9, 3),
@@ -63,15 +62,6 @@ def _record(estimate: Estimate) -> Record:
     }
 
 
-def _as_on_a_gpu(experiment: Experiment) -> Experiment:
+def _as_on_a_gpu(key: str) -> str:
     """`auto` as a CUDA machine with vLLM resolves it, whatever this machine is."""
-
-    def resolved(settings: Settings) -> Settings:
-        sections = {name: getattr(settings, name) for name in ("thoughts", "grpo", "evaluate")}
-        engines = {
-            name: s.model_copy(update={"engine": "vllm"}) for name, s in sections.items() if s and s.engine == "auto"
-        }
-        return settings.model_copy(update=engines | ({"precision": "bfloat16"} if settings.precision == "auto" else {}))
-
-    arms = {name: resolved(settings) for name, settings in experiment.arms.items()}
-    return replace(experiment, shared=resolved(experiment.shared), arms=arms)
+    return "bfloat16" if key == "precision" else "vllm"

@@ -1,35 +1,47 @@
 """Query results on a terminal, in a spreadsheet or as JSON. Text from users and models stays text in each."""
 
+import contextlib
 import csv
 import json
 import math
 import re
 import sys
 from decimal import Decimal
+from itertools import zip_longest
 from typing import Any
 
-from rich import box
-from rich.cells import cell_len
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from rich.cells import cell_len, chop_cells
 
-from ton_pipeline.warehouse.query import Result
+from ton_pipeline.errors import TonError
+from ton_pipeline.project import Project
+from ton_pipeline.results.warehouse.query import Result, query
 
 CELL_WIDTH = 70
 
 
 def print_table(result: Result) -> None:
     """A table wider than the terminal runs on, because a squeezed one would cut its numbers."""
-    cells = [[_cell(value) for value in row] for row in result.rows]
-    table, total = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True), 0
-    for index, name in enumerate(map(_cell, result.columns)):
-        numeric = any(isinstance(row[index], int | float | Decimal) for row in result.rows)
-        table.add_column(Text(name), justify="right" if numeric else "left", max_width=CELL_WIDTH, overflow="fold")
-        total += min(CELL_WIDTH, max(map(cell_len, [name, *(row[index] for row in cells)]))) + 3
-    for row in cells:
-        table.add_row(*map(Text, row))
-    Console(width=total).print(table)
+    rows = [[_cell(value) for value in row] for row in [result.columns, *result.rows]]
+    widths = [min(CELL_WIDTH, max(map(cell_len, column))) or 1 for column in zip(*rows, strict=True)]
+    numeric = [any(isinstance(row[n], int | float | Decimal) for row in result.rows) for n in range(len(widths))]
+    for number, row in enumerate(rows):
+        folded = [[text] if cell_len(text) <= w else chop_cells(text, w) for text, w in zip(row, widths, strict=True)]
+        for line in zip_longest(*folded, fillvalue=""):
+            print("  ".join(map(_padded, line, widths, numeric)).rstrip())
+        if not number:
+            print("─" * (sum(widths) + 2 * len(widths) - 2))
+
+
+def _padded(text: str, width: int, right: bool) -> str:
+    space = " " * (width - cell_len(text))
+    return space + text if right else text + space
+
+
+def print_out_of_date(project: Project) -> None:
+    with contextlib.suppress(TonError):  # a warehouse of release 0.1 lacks the table
+        for experiment, reason in query(project, "FROM out_of_date").rows:
+            note = f"Note: {experiment} is out of date: {reason.rstrip('.')}. `history.NAME` has every stored result."
+            print(printable(note), file=sys.stderr)
 
 
 def print_csv(result: Result) -> None:

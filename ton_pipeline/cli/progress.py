@@ -1,6 +1,5 @@
 """A run's progress on the terminal: bars where it is one, and plain lines in a log."""
 
-import time
 from collections.abc import Callable
 from types import TracebackType
 from typing import Self
@@ -9,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from ton_pipeline.job import Event
+from ton_pipeline.runtime.job import Event
 
 LINE_SECONDS = 30
 
@@ -29,8 +28,9 @@ class Display:
             speed_estimate_period=300,
             disable=not self.console.is_terminal,
         )
-        self._task: tuple[str, TaskID] | None = None
-        self._started = self._printed = time.monotonic()
+        self._tasks: dict[str, tuple[str, TaskID]] = {}
+        self._started: dict[str, float] = {}
+        self._printed: dict[str, float] = {}
         self.after: Callable[[str], None] = lambda asset: None
         """Is called with each asset that has been computed."""
 
@@ -41,22 +41,23 @@ class Display:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self._bars.stop()
 
-    def started(self, asset: str) -> None:
-        self._started = self._printed = time.monotonic()
-        self._show(f"{asset} starting", None)
+    def started(self, asset: str, at: float) -> None:
+        self._started[asset] = self._printed[asset] = at
+        self._show(asset, "starting", None)
 
-    def event(self, asset: str, event: Event) -> None:
+    def event(self, asset: str, event: Event, at: float) -> None:
         if event.total is None:
             self.warn(f"{asset}: {event.text}")
             return
-        label = f"{asset} {event.text}"
-        self._bars.update(self._show(label, event.total), completed=event.done, total=event.total, detail=event.detail)
-        if not self.console.is_terminal and time.monotonic() - self._printed > LINE_SECONDS:
-            self._printed = time.monotonic()
-            self.console.print(Text(f"  {label} {event.done}/{event.total} {event.detail}"))
+        task = self._show(asset, event.text, event.total)
+        self._bars.update(task, completed=event.done, total=event.total, detail=event.detail)
+        if not self.console.is_terminal and at - self._printed[asset] > LINE_SECONDS:
+            self._printed[asset] = at
+            self.console.print(Text(f"  {asset} {event}"))
 
-    def finished(self, asset: str, *, computed: bool) -> None:
-        minutes, seconds = divmod(round(time.monotonic() - self._started), 60)
+    def finished(self, asset: str, at: float, *, computed: bool) -> None:
+        self._hide(asset)
+        minutes, seconds = divmod(round(at - self._started[asset]), 60)
         self.console.print(
             Text.assemble(("✓ ", "green"), asset, f"  {minutes}:{seconds:02}" if computed else "  from the store")
         )
@@ -69,9 +70,12 @@ class Display:
     def warn(self, text: str) -> None:
         self.console.print(Text.assemble(("Warning: ", "yellow"), text))
 
-    def _show(self, label: str, total: int | None) -> TaskID:
-        if self._task is None or self._task[0] != label:
-            if self._task:
-                self._bars.remove_task(self._task[1])
-            self._task = label, self._bars.add_task(label, total=total, detail="")
-        return self._task[1]
+    def _show(self, asset: str, work: str, total: int | None) -> TaskID:
+        if asset not in self._tasks or self._tasks[asset][0] != work:
+            self._hide(asset)
+            self._tasks[asset] = work, self._bars.add_task(f"{asset} {work}", total=total, detail="")
+        return self._tasks[asset][1]
+
+    def _hide(self, asset: str) -> None:
+        if shown := self._tasks.pop(asset, None):
+            self._bars.remove_task(shown[1])

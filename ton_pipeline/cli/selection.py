@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from ton_pipeline.errors import TonError, suggest
-from ton_pipeline.pipeline.plan import Node, Plan
-from ton_pipeline.pipeline.stages import STAGES
 from ton_pipeline.project import recipes
+from ton_pipeline.runtime.plan import Node, Plan
+from ton_pipeline.stages import STAGES
 
 
 def experiment_name(written: str) -> str:
@@ -36,5 +36,5 @@ def select(nodes: list[Node], until: str | None, arms: list[str]) -> list[Node]:
     for node in reversed(nodes):
         if node in needed:
             needed.update(node.parents.values())
-    stages = list(STAGES)[: list(STAGES).index(until) + 1] if until in STAGES else list(STAGES)
-    return [node for node in nodes if node in needed and node.stage in stages]
+    stages = list(STAGES)[: list(STAGES).index(str(until)) + 1] if until in STAGES else list(STAGES)
+    return [node for node in nodes if node in needed and node.stage.name in stages]

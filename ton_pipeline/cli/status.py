@@ -1,5 +1,6 @@
 """`ton status`."""
 
+import contextlib
 import json
 from dataclasses import asdict
 
@@ -8,29 +9,32 @@ from rich.text import Text
 
 from ton_pipeline.cli.selection import experiment_name, nodes_of
 from ton_pipeline.errors import TonError
-from ton_pipeline.pipeline.outputs import Outputs
-from ton_pipeline.pipeline.plan import plan_project
-from ton_pipeline.pipeline.status import Status, status_of
 from ton_pipeline.project import Project
-from ton_pipeline.report.freshness import report_status
-from ton_pipeline.warehouse.build import is_current
+from ton_pipeline.results.report.freshness import mark_reports, report_status
+from ton_pipeline.results.warehouse.build import is_current
+from ton_pipeline.runtime.inventory import Inventory
+from ton_pipeline.runtime.planner import plan_project
+from ton_pipeline.runtime.status import Status, status_of
+from ton_pipeline.stages import STAGES
 
 COLORS = {"fresh": "green", "stale": "yellow", "missing": "dim"}
 
 
 def show_status(project: Project, experiment: str | None, *, as_json: bool) -> None:
-    plan, outputs = plan_project(project), Outputs(project)
+    inventory = Inventory(plan := plan_project(project, STAGES))
+    with contextlib.suppress(OSError):  # the project may be read-only
+        mark_reports(inventory)
     nodes = nodes_of(plan, experiment_name(experiment)) if experiment else plan.all_nodes()
-    statuses = [status_of(node, outputs) for node in nodes]
+    statuses = [status_of(node, inventory.outputs) for node in nodes]
     if not project.warehouse.exists():
         statuses.append(Status("warehouse", "missing", "it has not been built"))
-    elif any(status.state != "fresh" for status in statuses):
-        statuses.append(Status("warehouse", "stale", "some of its inputs are not fresh"))
     else:
         statuses.append(
-            Status("warehouse", "fresh") if is_current(plan) else Status("warehouse", "stale", "its inputs changed")
+            Status("warehouse", "fresh")
+            if is_current(inventory)
+            else Status("warehouse", "stale", "its inputs changed")
         )
-    statuses += [report_status(plan, name) for name in dict.fromkeys(node.experiment for node in nodes)]
+    statuses += [report_status(inventory, name) for name in dict.fromkeys(node.experiment for node in nodes)]
 
     if as_json:
         print(json.dumps([asdict(status) for status in statuses]))

@@ -4,18 +4,23 @@ import os
 import shlex
 from pathlib import Path
 
-from ton_pipeline.pipeline.outputs import Outputs
-from ton_pipeline.pipeline.plan import Plan
-from ton_pipeline.report.findings import Findings, findings
-from ton_pipeline.store.tables import Record
+from ton_pipeline.results.report.findings import Findings, findings
+from ton_pipeline.runtime.inventory import Inventory
+from ton_pipeline.runtime.outputs import Outputs
+from ton_pipeline.runtime.plan import Plan
+from ton_pipeline.runtime.store.tables import Record
+from ton_pipeline.stages.choice.stage import ChoiceParams
 
 FORCED = {"think": " forced to think", "skip": " forced to skip", "direct": " asked directly"}
 
 
-def summary(plan: Plan, experiment: str) -> list[str]:
-    found = findings(plan.project, experiment)
+def summary(inventory: Inventory, experiment: str) -> list[str]:
+    plan, found = inventory.plan, findings(inventory, experiment)
     own, baseline = found.judged, found.baseline
     lines = [f"{experiment}, on {own['n']} {found.split} examples:", _result(own), *_budgets(plan, found)]
+    if found.awaited:
+        lacking = f"There is no verdict, because there are no results of {' or '.join(found.awaited)} yet."
+        return [*lines, lacking, f"Next: {_run(plan, found)}"]
     if baseline is None:
         return [
             *lines,
@@ -44,9 +49,10 @@ def _result(way: Record, before: str = "", after: str = "") -> str:
 def _budgets(plan: Plan, found: Findings) -> list[str]:
     outputs, lines = Outputs(plan.project), []
     for node in plan.all_nodes():
-        own = (node.experiment, node.arm, node.stage) == (found.experiment, found.arm, "choice")
-        if own and (budget := node.params["grpo"]["token_budget"]) and (artifact := outputs.find(node)):
-            price = artifact.figures["token_price"]
+        own = (node.experiment, node.arm) == (found.experiment, found.arm)
+        budget = node.params.grpo.token_budget if isinstance(node.params, ChoiceParams) else None
+        if own and budget and (artifact := outputs.find(node)):
+            price = artifact.metrics["token_price"]
             lines.append(
                 f"  Its budget of {budget:g} tokens set the price of a token to {price:.2g} (seed {node.seed})."
             )
@@ -72,9 +78,7 @@ def _verdict(plan: Plan, found: Findings) -> list[str]:
 
 
 def _run(plan: Plan, found: Findings) -> str:
-    """An experiment that is one of a file's `parts` runs under the file's name."""
-    file = next(name for name, nodes in plan.nodes.items() if any(n.experiment == found.experiment for n in nodes))
-    return _command(plan, "run", file)
+    return _command(plan, *found.command)
 
 
 def _command(plan: Plan, *words: str) -> str:

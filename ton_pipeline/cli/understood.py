@@ -1,32 +1,31 @@
 """What was understood of a dataset, for the user to check before any training."""
 
-import pyarrow.parquet as pq
-
 from ton_pipeline.answers.accepted import accepted
 from ton_pipeline.answers.points import UNIT
+from ton_pipeline.answers.prompts import template
 from ton_pipeline.answers.scoring import LISTING, answer_in_frame
 from ton_pipeline.cli.printing import printable
-from ton_pipeline.dataset.examples import example_of
-from ton_pipeline.dataset.notes import NOTES
 from ton_pipeline.plugins import is_plugin
 from ton_pipeline.project import Project
-from ton_pipeline.prompts import template
-from ton_pipeline.store.artifacts import Artifact
+from ton_pipeline.runtime.store.artifacts import Artifact
+from ton_pipeline.stages.dataset.examples import example_of
+from ton_pipeline.stages.dataset.notes import NOTES
+from ton_pipeline.stages.dataset.tables import EXAMPLES
 
 MOST_CHARACTERS = 600
 
 
 def understood(project: Project, dataset: Artifact, wording: str) -> list[str]:
-    figures, lines = dataset.figures, []
-    for origin, roles in figures.get("columns", {}).items():
+    metrics, lines = dataset.metrics, []
+    for origin, roles in metrics.get("columns", {}).items():
         lines.append(f"Columns of {origin}: " + "; ".join(f"{role} ← {', '.join(n)}" for role, n in roles.items()))
     for name in ("splits", "kinds"):
-        if name in figures:
-            lines.append(f"{name.capitalize()}: " + ", ".join(f"{key} {n:,}" for key, n in figures[name].items()))
-    lines += [f"{count:,} of the examples {NOTES[note]}." for note, count in figures.get("notes", {}).items()]
-    lines += [f"Rejected {count:,}: {cause}." for cause, count in figures.get("causes", {}).items()]
+        if name in metrics:
+            lines.append(f"{name.capitalize()}: " + ", ".join(f"{key} {n:,}" for key, n in metrics[name].items()))
+    lines += [f"{count:,} of the examples {NOTES[note]}." for note, count in metrics.get("notes", {}).items()]
+    lines += [f"Rejected {count:,}: {cause}." for cause, count in metrics.get("causes", {}).items()]
 
-    table = pq.ParquetFile(dataset.folder / "examples.parquet").read()
+    table = EXAMPLES.open(dataset).read()
     kinds = table["kind"].to_pylist()
     second = next((n for n, kind in enumerate(kinds) if kind != kinds[0]), len(kinds) - 1)
     for record in table.take(sorted({0, second})).to_pylist():

@@ -2,20 +2,46 @@
 
 import base64
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
 from ton_pipeline.errors import TonError
-from ton_pipeline.experiment.placement import Server
 from ton_pipeline.modeling.sequences import Prompt
+from ton_pipeline.runtime.experiment.placement import Server
 
 PASSING = (408, 429, 500, 502, 503, 504)
 """Statuses worth another try. Any other 4xx means that the request itself is wrong."""
 FIRST_WAIT = 1.0
+
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class RefusedError(TonError):
+    def __init__(self, message: str, status: int = 400, body: str = "") -> None:
+        super().__init__(message)
+        self.status, self.body = status, body
+
+    def unsupported(self, fields: Iterable[str]) -> str | None:
+        """The field that the model does not take, as OpenAI's reasoning models say it."""
+        says_so = re.search("unsupported|not support|max_completion_tokens' instead", self.body, re.IGNORECASE)
+        return next((name for name in fields if says_so and re.search(rf"\b{name}\b", self.body)), None)
+
+
+class NoReplyError(TonError):
+    """The status is 200, and the body has an error or no choices."""
+
+
+class _Retry(Retry):
+    def parse_retry_after(self, retry_after: str) -> float:
+        """Servers also send fractions of a second, which urllib3 refuses."""
+        return float(retry_after) if re.fullmatch(r"\d*\.\d+", retry_after) else super().parse_retry_after(retry_after)
 
 
 def user_turn(prompt: Prompt) -> dict[str, Any]:
@@ -31,7 +57,7 @@ class Client:
         self._key = os.environ.get(server.api_key_env or "", "").strip()
         if self._key:
             self._session.headers["Authorization"] = f"Bearer {self._key}"
-        retry = Retry(
+        retry = _Retry(
             server.retries,
             allowed_methods=None,
             status_forcelist=PASSING,
@@ -57,25 +83,24 @@ class Client:
             raise TonError(self._redacted(message)) from None
         if response.status_code != 200:
             remedy = "Check the key that `server.api_key_env` names." if response.status_code in (401, 403) else remedy
-            raise TonError(
-                f"{url} answered {response.status_code}: {self._redacted(response.text)[:400]}\n{remedy}".strip()
-            )
+            text = self._redacted(response.text)
+            message = f"{url} answered {response.status_code}: {text[:400]}\n{remedy}".strip()
+            raise RefusedError(message, response.status_code, text)
         return response
 
-    def chat(self, items: Sequence[Any], body: Any) -> list[dict[str, Any]]:
-        """The reply to `body(item)` for each item. After a failure, no further request starts."""
+    def chat(self, body: dict[str, Any]) -> dict[str, Any]:
+        response = self.send("chat/completions", body)
+        try:
+            reply: dict[str, Any] = response.json()
+            choices = sorted(reply.get("choices") or [], key=lambda choice: choice.get("index", 0))
+        except (ValueError, AttributeError, TypeError):
+            raise TonError(f"{self.url} did not reply as an OpenAI-compatible server. Check `server.url`.") from None
+        if not choices:
+            raise NoReplyError(f"{self.url} replied with no completion: {self._redacted(response.text)[:400]}")
+        return reply | {"choices": choices}
 
-        def ask(item: Any) -> dict[str, Any]:
-            response = self.send("chat/completions", body(item))
-            try:
-                reply: dict[str, Any] = response.json()
-                reply["choices"].sort(key=lambda choice: choice["index"])
-            except (ValueError, LookupError, TypeError):
-                raise TonError(
-                    f"{self.url} did not reply as an OpenAI-compatible server. Check `server.url`."
-                ) from None
-            return reply
-
+    def map(self, ask: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """With `server.concurrency` requests in flight. After a failure, no further request starts."""
         with ThreadPoolExecutor(self.server.concurrency) as pool:
             return list(pool.map(ask, items))
 

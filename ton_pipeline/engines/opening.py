@@ -6,21 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from ton_pipeline.engines.loading import ModelSource, is_adapter
 from ton_pipeline.engines.plain import PlainEngine
 from ton_pipeline.engines.server import ServerEngine
 from ton_pipeline.engines.vllm_offline import VllmEngine
-from ton_pipeline.experiment.placement import Server, Vllm
 from ton_pipeline.modeling.decoding import EmbeddedEngine
 from ton_pipeline.modeling.sequences import Engine, Prompt
-from ton_pipeline.models.loading import ModelSource, is_adapter
-from ton_pipeline.store.files import read_json
+from ton_pipeline.runtime.experiment.placement import Placement, Vllm
+from ton_pipeline.runtime.store.files import read_json
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """Those that vLLM can reserve room for."""
 
 
 @dataclass(frozen=True)
-class Room:
+class RequestLimits:
     """The most tokens and images of a request. vLLM reserves memory by them."""
 
     tokens: int
@@ -41,43 +41,44 @@ def local_engine(source: ModelSource, checkpoint: str = "base") -> Engine:
 
 def vllm_engine(
     source: ModelSource,
+    settings: Vllm,
     weights: Path,
-    room: Room,
+    limits: RequestLimits,
     rank: int,
     *,
     share_beside_trainer: float | None = None,
     gpus: list[str] | None = None,
 ) -> VllmEngine:
     """`rank` is that of the adapters to come, or 0."""
-    settings, prompter = source.job.placed(Vllm), source.prompter
+    prompter = source.prompter
     lora = {"enable_lora": True, "max_lora_rank": next(r for r in LORA_RANKS if r >= rank)} if rank else {}
     options = {
         "model": str(weights),
-        "dtype": source.precision,
-        "max_model_len": min(room.tokens, prompter.context),
-        "limit_mm_per_prompt": {"image": room.images, "video": 0},
+        "dtype": source.params.precision,
+        "max_model_len": min(limits.tokens, prompter.context),
+        "limit_mm_per_prompt": {"image": limits.images, "video": 0},
         "mm_processor_kwargs": prompter.image_options,
         "tensor_parallel_size": settings.tensor_parallel,
         "gpu_memory_utilization": settings.gpu_memory or share_beside_trainer or 0.9,
-        "trust_remote_code": source.remote_code,
+        "trust_remote_code": source.params.trust_remote_code,
     }
     if share_beside_trainer:  # vLLM sizes its workspace by these limits
-        options |= {"enable_sleep_mode": True, "max_num_seqs": 64, "max_num_batched_tokens": max(2048, room.tokens)}
+        options |= {"enable_sleep_mode": True, "max_num_seqs": 64, "max_num_batched_tokens": max(2048, limits.tokens)}
     return VllmEngine(prompter, settings.python, options | lora, gpus)
 
 
 @contextmanager
-def open_engine(source: ModelSource, checkpoint: str, room: Room) -> Iterator[Engine]:
-    job, saved = source.job, source.saved(checkpoint)
+def open_engine(source: ModelSource, placement: Placement, checkpoint: str, limits: RequestLimits) -> Iterator[Engine]:
+    saved = source.saved(checkpoint)
     if source.engine == "transformers":
         yield local_engine(source, checkpoint)
         return
     engine: ServerEngine | VllmEngine
     if source.engine == "server":
-        engine = ServerEngine(job.placed(Server), source)
+        engine = ServerEngine(placement.server, source)
     else:
         rank = read_json(saved / "adapter_config.json", {}).get("r", 0)
-        engine = vllm_engine(source, source.folder if rank else saved, room, rank)
+        engine = vllm_engine(source, placement.vllm, source.folder if rank else saved, limits, rank)
     with closing(engine):
         if is_adapter(saved) or (source.engine == "server" and checkpoint != "base"):
             engine.use(saved)

@@ -8,8 +8,8 @@ from PIL import Image as Pillow
 from torch import Tensor
 from transformers import GenerationConfig
 
+from ton_pipeline.engines.prompter import Prompter
 from ton_pipeline.modeling.sequences import Generation, Request
-from ton_pipeline.models.prompter import Prompter
 
 
 class Steering:

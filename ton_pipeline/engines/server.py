@@ -1,37 +1,19 @@
-"""Engines on a server: `vllm serve` with the experiment's model, or any model that writes thoughts."""
+"""The engine on a `vllm serve` of the experiment's model."""
 
 import contextlib
 import uuid
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ton_pipeline.engines.client import Client, user_turn
+from ton_pipeline.engines.loading import ModelSource, is_adapter
 from ton_pipeline.engines.remote import Call, RemoteEngine, Reply
 from ton_pipeline.errors import TonError
-from ton_pipeline.experiment.placement import Server
 from ton_pipeline.hashing import digest
-from ton_pipeline.modeling.sequences import Generation, Request
-from ton_pipeline.models.loading import ModelSource, is_adapter
-from ton_pipeline.models.prompter import Prompter
+from ton_pipeline.runtime.experiment.placement import Server
 
 FOR_ADAPTERS = "Adapters need `VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve --enable-lora`, on the same file system."
 FOR_WEIGHTS = "Full checkpoints need `VLLM_SERVER_DEV_MODE=1 vllm serve`, on the same file system."
-
-
-class TeacherEngine:
-    """Another model than the experiment's. It gets only the fields of OpenAI's own API."""
-
-    def __init__(self, server: Server, model: str, prompter: Prompter) -> None:
-        self.client, self.model, self.prompter = Client(server), model, prompter
-
-    def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
-        sampling = {"model": self.model, "max_tokens": max_tokens, "temperature": temperature, "top_p": 1.0}
-        replies = self.client.chat(requests, lambda r: sampling | {"seed": r.seed, "messages": [user_turn(r.prompt)]})
-        return [
-            Generation(self.prompter.encode(choice["message"].get("content") or ""), choice["finish_reason"] != "stop")
-            for choice in (reply["choices"][0] for reply in replies)
-        ]
 
 
 class ServerEngine(RemoteEngine):
@@ -41,7 +23,7 @@ class ServerEngine(RemoteEngine):
         self._adapter: str | None = None
         self._base = self._served_model()
         # It outlives a killed run, whose weights the server would otherwise go on serving as the base model's.
-        self._changed = source.job.project.state / f"server-{digest(server.url)}.changed"
+        self._changed = source.project.state / f"server-{digest(server.url)}.changed"
         self._restore()
 
     def use(self, checkpoint: Path) -> None:
@@ -62,9 +44,30 @@ class ServerEngine(RemoteEngine):
 
     def _served_model(self) -> str:
         try:
-            return str(next(m["id"] for m in self.client.send("models").json()["data"] if not m.get("parent")))
-        except (ValueError, LookupError, TypeError, StopIteration):
-            raise TonError(f"{self.client.url}/models lists no model. Check `server.url`.") from None
+            served = {
+                m["id"]: m.get("root") or m["id"]
+                for m in self.client.send("models").json()["data"]
+                if not m.get("parent")
+            }
+        except (ValueError, LookupError, TypeError):
+            served = {}
+        if not served:
+            raise TonError(f"{self.client.url}/models lists no model. Check `server.url`.")
+        for alias, root in served.items():
+            if self._is_ours(alias) or self._is_ours(root):
+                return str(alias)
+        model = self._source.params.model
+        raise TonError(
+            f"{self.client.url} serves `{'`, `'.join(served.values())}`, and the experiment's model is `{model}`. "
+            f"Serve that one. If these are its weights in another place, add `--served-model-name {model}`."
+        )
+
+    def _is_ours(self, name: str) -> bool:
+        """A server names a model as the Hub does, or by its folder, which may be in the Hub client's cache."""
+        model = self._source.params.model
+        cached = f"/models--{model.replace('/', '--')}/"
+        same_name = name.casefold() == model.casefold() or cached.casefold() in name.casefold()
+        return same_name or Path(name).resolve() == self._source.folder.resolve()
 
     def _drop_adapter(self) -> None:
         if self._adapter:
@@ -83,7 +86,7 @@ class ServerEngine(RemoteEngine):
             self.client.send(f"/reset_{cache}_cache", {})
 
     def _call(self, calls: list[Call]) -> list[Reply]:
-        return [_reply(call, reply) for call, reply in zip(calls, self.client.chat(calls, self._body), strict=True)]
+        return self.client.map(lambda call: _reply(call, self.client.chat(self._body(call))), calls)
 
     def _body(self, call: Call) -> dict[str, Any]:
         begun = [{"role": "assistant", "content": self.prompter.decode(call.forced).lstrip()}] if call.forced else []

@@ -1,0 +1,34 @@
+"""Starts the process that the steps of `ton run` are forked from. It imports Dagster while this process does too."""
+
+import multiprocessing
+import os
+import sys
+from multiprocessing import forkserver
+
+from ton_pipeline.project import Project
+
+PRELOADED = [
+    "ton_assets.launch",
+    "dagster._core.storage.sqlite_storage",
+    "upath.core",
+    "pyarrow.compute",
+    "pandas",
+    "matplotlib.figure",
+]
+"""What each step would otherwise import for itself."""
+
+
+def start_forkserver(project: Project) -> None:
+    """Its standard error is a log, because Dagster announces each step there, whatever the run's logger says."""
+    log = project.state / "logs" / "steps.log"
+    log.parent.mkdir(parents=True, exist_ok=True)
+    multiprocessing.set_forkserver_preload(PRELOADED)
+    sys.stderr.flush()
+    terminal = os.dup(2)
+    try:
+        with log.open("wb") as file:
+            os.dup2(file.fileno(), 2)
+        forkserver.ensure_running()
+    finally:
+        os.dup2(terminal, 2)
+        os.close(terminal)

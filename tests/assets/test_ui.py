@@ -1,0 +1,177 @@
+"""`ton ui`, driven through the GraphQL API that its pages use."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import requests
+
+from tests.helpers import TON, not_fresh, sql, tiny_experiment, ton, write_experiment
+from tests.runtime.workers.killing import assert_gone
+from ton_pipeline import machine
+
+VLLM = os.environ.get("TON_VLLM_PYTHON") or (machine.has("vllm") and sys.executable)
+LAUNCH = """mutation($keys: [AssetKeyInput!]) { launchRun(executionParams: {selector: {
+    repositoryLocationName: "ton", repositoryName: "__repository__", jobName: "__ASSET_JOB", assetSelection: $keys
+}}) { __typename ... on LaunchRunSuccess { run { id } } } }"""
+RUN = "query($id: ID!) { runOrError(runId: $id) { ... on Run { status stepStats { stepKey } } } }"
+ASSETS = """{ assetNodes { assetKey { path } description isMaterializable staleStatus kinds groupName
+    metadataEntries { ... on UrlMetadataEntry { url } } } }"""
+# Once GRPO has sampled, this notes the process, and holds the step for as long as the file `hold` exists.
+HOLDING = """
+import os, pathlib, time
+
+def hold(completion, example):
+    here = pathlib.Path(__file__).parent
+    (here / "sampled").write_text(str(os.getpid()))
+    while (here / "hold").exists():
+        time.sleep(0.1)
+    return 0
+"""
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.3)
+    return found
+
+
+class Ui:
+    def __init__(self, port):
+        self.address, self.session = f"http://127.0.0.1:{port}/graphql", requests.Session()
+        self.session.trust_env = False
+
+    def ask(self, query, **variables):
+        return self.session.post(self.address, json={"query": query, "variables": variables}, timeout=120).json()[
+            "data"
+        ]
+
+    def assets(self):
+        return {"/".join(node["assetKey"]["path"]): node for node in self.ask(ASSETS)["assetNodes"]}
+
+    def description(self, asset):
+        return self.assets().get(asset, {}).get("description", "").replace("\\", "")
+
+    def unsynced(self):
+        return [
+            name for name, node in self.assets().items() if node["isMaterializable"] and node["staleStatus"] != "FRESH"
+        ]
+
+    def launch(self, assets):
+        return self.ask(LAUNCH, keys=[{"path": asset.split("/")} for asset in assets])["launchRun"]["run"]["id"]
+
+    def ended(self, run):
+        def found():
+            state = self.ask(RUN, id=run)["runOrError"]
+            return state["status"] in ("SUCCESS", "FAILURE", "CANCELED") and state
+
+        return wait_for(found)
+
+
+def marked(project):
+    """Every process that has come from the UI, also one that has lost its parent."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            found += [process] * (process.environ().get("TON_TEST_UI") == str(project.root))
+    return found
+
+
+@contextlib.contextmanager
+def serving(project):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    variables = {"TON_TEST_UI": str(project.root), "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    command = [TON, "ui", "--port", str(port)]
+    with subprocess.Popen(command, cwd=project.root, stdout=subprocess.PIPE, env=os.environ | variables) as server:
+        try:
+            assert b"The UI is at" in server.stdout.readline()
+            wait_for((ui := Ui(port)).assets)
+            yield ui
+        finally:
+            server.terminate()
+    assert_gone(marked(project))
+
+
+def test_editing_running_reverting_and_repairing(project, finished):
+    arms = {"arms": {"ton": {}, "two": {"seeds": [0, 1]}}}
+    write_experiment(project, finished | {"sft": {"batch_size": 3}, "execution": {"devices": 2}} | arms, "refused")
+    write_experiment(project, "model: ~models/x\ndataset: {path: ~data/t.csv}", "broken")
+    with serving(project) as ui:
+        assets = ui.assets()
+        assert "there is no folder" in ui.description("broken/BROKEN_FILE_broken_yaml")
+        assert sorted(assets["refused/two/seed-1/sft"]["kinds"]) == ["seed-1", "two"]
+        own = [name for name, node in assets.items() if node["groupName"] == "exp"]
+        run = ui.ended(ui.launch([*own, "refused/dataset", "refused/ton/sft"]))
+        assert "exp__ton__sft" in {step["stepKey"] for step in run["stepStats"]}
+        assert (run["status"], set(own) & set(ui.unsynced())) == ("FAILURE", set())
+        assert "<h1>exp:" in ui.session.get(assets["exp/report"]["metadataEntries"][0]["url"]).text
+
+        for tolerance in (0.3, 0.4):
+            write_experiment(project, finished | {"scoring": {"tolerance": tolerance}})
+            wait_for(lambda tolerance=tolerance: f"→ {tolerance}." in ui.description("exp/ton/grpo"))
+        write_experiment(project, finished | {"corpus": {"dropout": 0.2}})
+        wait_for(lambda: ui.description("exp/ton/sft").startswith("Stored already: materializing it is free."))
+
+        write_experiment(project, finished | {"dataset": finished["dataset"] | {"limit": {"test": 2}}})
+        write_experiment(project, {"model": "a/b", "dataset": {"source": "scenes"}}, "broken")
+        wait_for(lambda: "broken/dataset" in ui.assets() and "limit" in ui.description("exp/dataset"))
+        assert ui.ended(ui.launch(["exp/dataset"]))["status"] == "SUCCESS"
+        assert sql(project, "select count(*) from examples where experiment = 'exp'") == [(11,)]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        pytest.param({}, id="embedded"),
+        pytest.param({"execution": {"devices": 2}}, id="ranks", marks=pytest.mark.slow),
+        pytest.param(
+            {"vllm": {"python": VLLM, "gpu_memory": 0.3}, "evaluate": {"engine": "transformers", "max_tokens": 8}},
+            id="vllm",
+            marks=[pytest.mark.slow, pytest.mark.skipif(not VLLM, reason="it needs vLLM, or TON_VLLM_PYTHON")],
+        ),
+        pytest.param(
+            {"execution": {"backend": "ray"}},
+            id="ray",
+            marks=[pytest.mark.slow, pytest.mark.skipif(not machine.has("ray"), reason="it needs the extra `ray`")],
+        ),
+    ],
+)
+def test_a_cancelled_run_leaves_no_process_and_the_next_one_finishes(project, tiny, keys):
+    """The second run outlives an edit that breaks its file, and another experiment's run."""
+    (project.root / "own.py").write_text(HOLDING)
+    experiment = tiny_experiment(project, tiny("wide"), sft=None, **keys)
+    experiment["grpo"] |= {"steps": 1, "rewards": ["own.py:hold"]}
+    write_experiment(project, experiment)
+    hold, sampled = project.root / "hold", project.root / "sampled"
+    hold.touch()
+    with serving(project) as ui:
+        run = ui.launch(["exp/dataset", "exp/ton/grpo"])
+        wait_for(sampled.exists)
+        working = [process for process in marked(project) if process.environ().get("TON_PINNED_RUN")]
+        assert int(wait_for(sampled.read_text)) in {process.pid for process in working}
+        ui.ask("mutation($id: String!) { terminateRun(runId: $id) { __typename } }", id=run)
+        assert ui.ended(run)["status"] == "CANCELED"
+        assert_gone([*working, *(each for each in marked(project) if each.environ().get("TON_PINNED_RUN"))])
+        assert "grpo" in not_fresh(project)
+
+        sampled.unlink()
+        run = ui.launch(["exp/ton/grpo"])
+        wait_for(sampled.exists)
+        write_experiment(project, {"model": "a/b", "dataset": {"source": "scenes", "scenes": 2}}, "other")
+        ton(project, "run", "other", "--until", "dataset")
+        write_experiment(project, "model: [")
+        hold.unlink()
+        assert ui.ended(run)["status"] == "SUCCESS"
+        assert sql(project, "select experiment, stage from artifacts order by all") == [
+            ("exp", "dataset"),
+            ("exp", "grpo"),
+            ("other", "dataset"),
+        ]

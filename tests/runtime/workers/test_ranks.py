@@ -1,0 +1,62 @@
+import os
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.helpers import (
+    ROOT,
+    PreemptedError,
+    artifact,
+    noisy_rewards,
+    run,
+    sql,
+    stop_after,
+    tiny_experiment,
+    ton,
+    write_experiment,
+)
+from tests.runtime.workers.ranks_step import steps
+from tests.stages.common.test_equals_stock_trl import assert_same
+from ton_pipeline import machine
+from ton_pipeline.project import Project
+from ton_pipeline.runtime.workers.supervisor import launcher
+
+pytestmark = pytest.mark.skipif(len(machine.gpus()) == 1, reason="two ranks need two GPUs, or none")
+
+
+def test_two_ranks_give_one_processs_gradients_also_when_one_has_no_reward_spread(project, tiny):
+    command, variables = launcher(2)
+    command += ["-m", "tests.runtime.workers.ranks_step", project.root, tiny("qwen2_5_vl")]
+    subprocess.run(command, env=os.environ | variables | {"PYTHONPATH": str(ROOT)}, check=True, timeout=300)
+    alone, found = steps(project, tiny("qwen2_5_vl")), torch.load(project.root / "found.pt")
+    assert (len(found["ddp"]), len(found["fsdp"])) == (9, 6)
+    for results in found.values():
+        for name, result in results.items():
+            assert_same(result, alone[name])
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_grpo_resumes_on_two_ranks_and_keeps_every_ranks_rollouts(tmp_path, tiny, strategy):
+    alone, project = Project(tmp_path / "a"), Project(tmp_path / "b")
+    for each in (alone, project):
+        experiment = tiny_experiment(each, tiny("qwen2_5_vl"), sft=None, tuning={"method": "full"})
+        experiment["grpo"] |= {"steps": 4, "prompts_per_step": 4, "learning_rate": 1e-4, "rewards": noisy_rewards(each)}
+        write_experiment(each, experiment | {"execution": {"checkpoint_seconds": 0}})
+    run(alone)
+    with pytest.raises(PreemptedError):
+        run(project, events=stop_after(1))
+    key = next(project.cache.glob("checkpoints/*.pt")).stem
+
+    write_experiment(project, experiment | {"execution": {"checkpoint_seconds": 0, "devices": 2, "strategy": strategy}})
+    assert "Going on from the checkpoint after step 1." in ton(project, "run", "exp", "--until", "grpo").stderr
+    assert artifact(project, "grpo").key == key
+    run(project)
+    assert sql(project, "from rollouts") == sql(alone, "from rollouts")
+    mine, theirs = (load_file(artifact(each, "grpo").folder / "model/model.safetensors") for each in (project, alone))
+    start = load_file(tiny("qwen2_5_vl") / "model.safetensors")
+    assert mine.keys() == theirs.keys() == start.keys()
+    assert sum((mine[n] - theirs[n]).abs().sum() for n in mine) < 0.01 * sum(
+        (mine[n] - start[n]).abs().sum() for n in mine
+    )

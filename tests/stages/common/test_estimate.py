@@ -1,0 +1,123 @@
+import json
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+import yaml
+
+from tests.helpers import DATA, needs_data, nodes, run, sql, tiny_experiment, write_experiment
+from ton_pipeline import machine
+from ton_pipeline.cli.estimate import show_estimate
+from ton_pipeline.engines.loading import device
+from ton_pipeline.errors import TonError
+from ton_pipeline.gpu_check.workload import REAL, random_model
+from ton_pipeline.project import recipes
+from ton_pipeline.stages.common import sizing
+from ton_pipeline.stages.common.preflight import preflight
+from ton_pipeline.stages.grpo import run as grpo
+
+
+@pytest.fixture(scope="module")
+def qwen_3b(tmp_path_factory):
+    """A configuration, and no weights."""
+    random_model(REAL, torch.device("meta"), torch.bfloat16).config.save_pretrained(
+        folder := tmp_path_factory.mktemp("3b")
+    )
+    return {"model": str(folder), "dataset": {"source": "table", "path": "absent.csv"}, "tuning": {"method": "full"}}
+
+
+@pytest.fixture
+def estimate(project, capsys):
+    def of(experiment, gigabytes, gpus=None):
+        write_experiment(project, experiment)
+        show_estimate(project, "exp", gigabytes, gpus, as_json=True)
+        out, advice = capsys.readouterr()
+        return json.loads(out), advice
+
+    return of
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def install(mebibytes):
+        replies = {"compute_cap": ("9.0",), "memory.total": (str(mebibytes),)}
+        monkeypatch.setattr(machine, "_ask_the_driver", replies.get)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    return install
+
+
+@needs_data
+@pytest.mark.parametrize(
+    ("recipe", "model", "gigabytes", "gpus"),
+    [
+        ("own-data", "qwen3-vl-4b", 24, 1),
+        *((f"paper-{name}", "qwen2.5-vl-3b", 80, 8) for name in ("aitz", "clevr", "geoqa")),
+    ],
+)
+def test_each_gpu_recipe_fits_the_cards_that_it_names(estimate, recipe, model, gigabytes, gpus):
+    experiment = yaml.safe_load(recipes()[recipe].read_text()) | {"model": str(DATA / "model_configs" / model)}
+    rows, _ = estimate(experiment, gigabytes, gpus)
+    assert {row["fits"] for row in rows} == {True}
+    assert {"thoughts", "sft", "grpo", "predictions"} <= {row["stage"] for row in rows}
+    assert not all(row["fits"] for row in estimate(experiment, 16, 1)[0])
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "gpus", "expected"),
+    [(40, 4, {"execution.devices": 4, "execution.strategy": "fsdp"}), (24, 1, {"tuning.method": "lora"})],
+)
+def test_the_keys_that_it_names_make_a_stage_fit(estimate, qwen_3b, gigabytes, gpus, expected):
+    rows, advice = estimate(qwen_3b, gigabytes, gpus)
+    assert [row["stage"] for row in rows if not row["fits"]] == ["sft", "grpo"]
+    assert yaml.safe_load("\n".join(re.findall("`(.*?)`", advice))) == expected
+    edited = json.loads(json.dumps(qwen_3b))
+    for name, value in expected.items():
+        section, key = name.split(".")
+        edited.setdefault(section, {})[key] = value
+    assert all(row["fits"] for row in estimate(edited, gigabytes, gpus)[0])
+
+
+def test_a_micro_batch_grows_with_the_card_unless_it_is_set(estimate, qwen_3b):
+    def micro_batch(gigabytes, **sft):
+        rows, _ = estimate(qwen_3b | {"tuning": {"method": "lora"}, "sft": sft}, gigabytes)
+        return next(row["micro_batch"] for row in rows if row["stage"] == "sft")
+
+    assert micro_batch(13) < micro_batch(16) < micro_batch(80) == 16
+    assert micro_batch(80, examples_per_pass=2) == 2
+
+
+def test_a_run_refuses_what_no_data_could_fit_and_warns_of_the_rest(project, qwen_3b, card, monkeypatch):
+    card(24_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**9))
+    write_experiment(project, qwen_3b)
+    with pytest.raises(TonError, match=r"exp/ton/sft needs about 4\d\.\d GB.*It would fit with `tuning.method: lora`"):
+        preflight(project, nodes(project))
+    lora = qwen_3b | {"tuning": {"method": "lora"}}
+    write_experiment(project, lora | {"grpo": {"max_tokens": 7000, "generations": 16}})
+    assert any("as long as the limits allow, exp/ton/grpo" in line for line in preflight(project, nodes(project)))
+    write_experiment(project, lora | {"seeds": [0, 1, 2]})
+    with pytest.raises(TonError, match="for models and checkpoints"):
+        preflight(project, nodes(project))
+
+
+def test_a_gpu_that_torch_cannot_use_is_an_error(card, monkeypatch):
+    card(24_000)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(TonError, match=r"a GPU that torch .* cannot use"):
+        device()
+
+
+def test_on_a_gpu_a_stage_takes_the_micro_batch_that_fits(project, tiny, monkeypatch):
+    sizes, config = [], grpo.grpo_config
+    monkeypatch.setattr(sizing, "card_bytes", lambda: 80e9)
+    monkeypatch.setattr(
+        grpo, "grpo_config", lambda own, shared: sizes.append(own.prompts_per_pass) or config(own, shared)
+    )
+    arms = {"free": {}, "set": {"grpo": {"prompts_per_pass": 1, "steps": 1}}}
+    write_experiment(project, tiny_experiment(project, tiny("smolvlm"), arms=arms))
+    run(project, stages=["dataset", "thoughts", "corpus", "sft", "grpo"])
+    assert sizes == [2, 1]
+    assert sql(project, "select count(*) from rollouts") == [(12,)]

@@ -1,0 +1,81 @@
+"""`ton report`, `ton export` and `ton ask`."""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+from ton_pipeline.cli.printing import printable
+from ton_pipeline.cli.selection import experiment_name, nodes_of, select
+from ton_pipeline.errors import TonError, suggest
+from ton_pipeline.project import Project
+from ton_pipeline.results.publishing import publish
+from ton_pipeline.results.report.freshness import mark_reports
+from ton_pipeline.runtime.inventory import Inventory
+from ton_pipeline.runtime.outputs import Outputs
+from ton_pipeline.runtime.plan import Node, Plan
+from ton_pipeline.runtime.planner import plan_project
+from ton_pipeline.stages import STAGES
+
+QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+
+def show_report(project: Project, experiment: str) -> None:
+    from ton_pipeline.results.report.page import write_report
+
+    plan = plan_project(project, STAGES)
+    mark_reports(Inventory(plan))
+    names = dict.fromkeys(node.experiment for node in _nodes(plan, experiment))
+    for name in names:
+        print(f"Wrote {write_report(project, name)}")
+
+
+def export_arm(project: Project, experiment: str, folder: Path, arm: str | None, seed: int | None) -> None:
+    plan = plan_project(project, STAGES)
+    nodes = _nodes(plan, experiment)
+    if len(parts := {node.experiment for node in nodes}) > 1:
+        raise TonError(f"`{experiment}` has parts. {suggest('', parts)}")
+    arm = arm or plan.reports[nodes[0].experiment].arm
+    runs = {node.seed: node for node in select(nodes, None, [str(arm)]) if node.stage.name == "scores"}
+    if seed is not None and seed not in runs:
+        raise TonError(f"--seed: the arm `{arm}` has no seed {seed}. {suggest('', map(str, runs))}")
+    scores = runs[seed] if seed is not None else next(iter(runs.values()))
+    if not Outputs(project).find(scores):
+        raise TonError(f"{scores.asset} is stale or missing. `ton run {experiment} --arm {arm}` makes it.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise TonError(f"{folder} exists already. Name a new folder, or an empty one.")
+    os.environ.update(QUIET)
+    from ton_pipeline.results.export.writing import export
+
+    export(publish(project), scores.parents["predictions"], folder.resolve())
+    print(f"Wrote {folder}. Its README.md says how to load it.")
+
+
+def ask_model(
+    folder: Path,
+    images: list[Path],
+    question: str,
+    mode: str,
+    threshold: float | None,
+    kind: str | None,
+    *,
+    trust: bool,
+    as_json: bool,
+) -> None:
+    os.environ.update(QUIET)
+    from ton_pipeline.results.export.model import Model
+
+    reply = Model(folder, trust_remote_code=trust).ask([*images], question, mode, threshold, kind)
+    if as_json:
+        print(json.dumps(asdict(reply)))
+        return
+    print(printable(reply.completion if reply.answer is None else reply.answer))
+    how = "It skipped" if reply.skipped else "It thought" if reply.thought else "It did not keep to the format"
+    thought = f": {printable(reply.thought)}" if reply.thought else "."
+    print(f"{how} ({reply.tokens} tokens, p_skip {reply.p_skip:.2f}){thought}")
+
+
+def _nodes(plan: Plan, written: str) -> list[Node]:
+    """Of a file, or of one of its parts."""
+    name = experiment_name(written)
+    return [node for node in plan.all_nodes() if node.experiment == name] or nodes_of(plan, name)

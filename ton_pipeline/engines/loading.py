@@ -1,0 +1,132 @@
+"""A model, at any of its checkpoints."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForImageTextToText
+
+from ton_pipeline import machine
+from ton_pipeline.engines.features import FeatureCache
+from ton_pipeline.engines.prompter import Prompter
+from ton_pipeline.errors import TonError
+from ton_pipeline.hashing import digest
+from ton_pipeline.modeling.packed import PackedModel
+from ton_pipeline.project import Project
+from ton_pipeline.runtime.params import ModelParams
+
+_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+
+
+def device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if machine.gpu_capabilities():
+        build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+        raise TonError(
+            f"This machine has a GPU that torch {torch.__version__} cannot use. That torch {build}. Update the driver, "
+            "or install a torch for the CUDA version that `nvidia-smi` shows. "
+            "To run on the CPU instead, set CUDA_VISIBLE_DEVICES to an empty value."
+        )
+    return torch.device("cpu")
+
+
+def is_adapter(checkpoint: Path) -> bool:
+    return (checkpoint / "adapter_config.json").exists()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    content: str | None
+    """The hash of its files, once it is stored."""
+    own_tower: bool
+    """Its vision tower was trained too."""
+
+
+@dataclass
+class ModelSource:
+    """A checkpoint is named `base`, or is one of `checkpoints`."""
+
+    project: Project
+    params: ModelParams
+    checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
+    warn: Callable[[str], None] = lambda text: None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.params.precision)
+        return dtype
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        name, files = self.params.model, _FILES + ["*.py"] * self.params.trust_remote_code
+        if self.params.model_files:
+            folder = self.project.path(name)
+        else:
+            folder = Path(snapshot_download(name, revision=self.params.commit, allow_patterns=files))
+        if not (folder / "config.json").exists():
+            raise TonError(f"model: `{name}` has no config.json. Name a whole transformers model, not an adapter.")
+        return folder
+
+    @functools.cached_property
+    def prompter(self) -> Prompter:
+        params = self.params
+        prompter = Prompter(self.folder, params.image, params.prompt.coordinates, remote_code=params.trust_remote_code)
+        if prompter.family is None:
+            self.warn(
+                f"There is no fast path for `{prompter.config.model_type}` models. This stage falls back to stock "
+                "TRL and transformers, and the `image` limits do not apply."
+            )
+        return prompter
+
+    @functools.cached_property
+    def engine(self) -> str | None:
+        """The one that the parameters ask for, unless that cannot run this model."""
+        asked, family = self.params.engine, self.prompter.family
+        if (
+            asked == "transformers"
+            or not family
+            or family.suits_vllm(self.prompter.config, self.params.image.max_pixels)
+        ):
+            return asked
+        message = "vLLM takes this model's images at their full size only, and `image.max_pixels` is lower."
+        if asked == "server":
+            raise TonError(f"{message} Raise it, or set the stage's `engine: transformers`.")
+        self.warn(f"{message} This stage falls back to the transformers engine.")
+        return "transformers"
+
+    def identity(self, checkpoint: str = "base") -> str:
+        """A hash of the weights and of how they see images."""
+        params = self.params
+        base = [params.commit, params.model_files, params.precision, params.image.model_dump()]
+        return digest(base, None if checkpoint == "base" else self.checkpoints[checkpoint].content)
+
+    def saved(self, checkpoint: str) -> Path:
+        return self.folder if checkpoint == "base" else self.checkpoints[checkpoint].folder
+
+    def load(self, checkpoint: str = "base", *, dtype: torch.dtype | None = None, trainable: bool = False) -> Any:
+        """An adapter comes merged, unless it is to be trained further."""
+        saved = self.saved(checkpoint)
+        weights = self.folder if is_adapter(saved) else saved
+        model: Any = AutoModelForImageTextToText.from_pretrained(
+            weights, dtype=dtype or self.dtype, trust_remote_code=self.params.trust_remote_code
+        )
+        if is_adapter(saved):
+            from peft import PeftModel
+
+            model = PeftModel.from_pretrained(model, saved, is_trainable=trainable)
+            model = model if trainable else model.merge_and_unload()
+        return model.to(device())
+
+    def packed(self, model: Any, checkpoint: str = "base", *, train_vision: bool = False) -> PackedModel:
+        plain = model.get_base_model() if hasattr(model, "peft_config") else model
+        own_tower = checkpoint != "base" and self.checkpoints[checkpoint].own_tower
+        if train_vision or (own_tower and not self.checkpoints[checkpoint].content):
+            return self.prompter.packed(plain)
+        tower = digest(self.identity(checkpoint if own_tower else "base"), str(plain.dtype))
+        return self.prompter.packed(plain, FeatureCache(self.project.cache / "features", tower))

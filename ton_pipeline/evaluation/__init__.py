@@ -1,1 +1,0 @@
-"""The predictions and scores stages."""

@@ -1,1 +1,0 @@
-"""Where stages run: worker processes, devices, ranks and Ray."""

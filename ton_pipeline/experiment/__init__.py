@@ -1,1 +1,0 @@
-"""Experiment files: their schema, and how they are read."""

@@ -1,1 +1,0 @@
-"""From experiment files to stages that have run."""

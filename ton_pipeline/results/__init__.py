@@ -1,0 +1,1 @@
+"""What users read of the outputs: the warehouse, the report and the export."""

@@ -1,0 +1,108 @@
+"""Writes a folder that plain transformers and vLLM load as it is."""
+
+import json
+import tempfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from transformers import GenerationConfig
+
+from ton_pipeline.answers.prompts import Template
+from ton_pipeline.engines.loading import ModelSource
+from ton_pipeline.example import Example
+from ton_pipeline.results.export.kinds import cues_of
+from ton_pipeline.results.export.settings import FILE, ExportSettings, fill
+from ton_pipeline.results.report.findings import findings
+from ton_pipeline.results.report.page import TEMPLATES
+from ton_pipeline.results.warehouse.query import rows_of
+from ton_pipeline.runtime.inventory import Inventory
+from ton_pipeline.runtime.job import Job
+from ton_pipeline.runtime.plan import Node
+from ton_pipeline.stages.common.model import model_of, wording_of
+from ton_pipeline.stages.dataset.examples import read_examples
+from ton_pipeline.stages.dataset.stage import DatasetParams
+from ton_pipeline.stages.predictions.stage import PredictionsParams
+
+
+def export(inventory: Inventory, predictions: Node, folder: Path) -> None:
+    """The last checkpoint that `predictions` evaluated. Its outputs are in the store, and in the warehouse."""
+    project, outputs = inventory.plan.project, inventory.outputs
+    lineage = {node.stage.name: found for node in predictions.lineage() if (found := outputs.find(node))}
+    inputs = {name: lineage[parent.stage.name] for name, parent in predictions.parents.items()}
+    params, dataset = outputs.params(predictions), predictions.parents["dataset"].params
+    assert isinstance(params, PredictionsParams) and isinstance(dataset, DatasetParams)
+    job = Job(project, predictions.stage, params, inputs, folder)
+    source, checkpoint = model_of(job), params.evaluate.checkpoints[-1]
+    run = {
+        "experiment": predictions.experiment,
+        "arm": predictions.arm,
+        "seed": predictions.seed,
+        "checkpoint": checkpoint,
+    }
+
+    thresholds = rows_of(project, "thresholds", run)
+    settings = _settings(
+        job, source, dataset.dataset.common.max_pixels, thresholds[0]["threshold"] if thresholds else None
+    )
+    prompter = source.prompter
+    card = TEMPLATES.get_template("card.md").render(
+        found=findings(inventory, predictions.experiment, predictions.arm),
+        run=run,
+        params=params,
+        lineage=lineage,
+        results=rows_of(project, "skip_stats", run),
+        thresholds=thresholds,
+        image_options=json.dumps(prompter.image_options),
+        suits_vllm=not prompter.family or prompter.family.suits_vllm(prompter.config, settings.image.max_pixels),
+    )
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
+        draft, model = Path(scratch) / "model", source.load(checkpoint)
+        model.generation_config = GenerationConfig(
+            do_sample=False,
+            max_new_tokens=settings.max_tokens,
+            eos_token_id=sorted(prompter.end_ids),
+            pad_token_id=prompter.tokenizer.pad_token_id,
+            suppress_tokens=[prompter.image_id],
+        )
+        model.save_pretrained(draft)
+        prompter.processor.save_pretrained(draft)
+        (draft / FILE).write_text(settings.model_dump_json(), encoding="utf-8")
+        (draft / "README.md").write_text(card, encoding="utf-8")
+        draft.replace(folder)
+
+
+def _settings(
+    job: Job[PredictionsParams], source: ModelSource, stored_pixels: int, threshold: float | None
+) -> ExportSettings:
+    forcing = source.prompter.forcing
+    examples = read_examples(job.project, job.inputs["dataset"])
+    training = [example for example in examples if example.split == "train"] or examples
+    kinds = [kind for kind, _ in Counter(example.kind for example in training).most_common()]
+    prompts = {
+        kind: _prompt(wording_of(job), [example for example in examples if example.kind == kind]) for kind in kinds
+    }
+    return ExportSettings(
+        prompt=prompts[kinds[0]],
+        kind=kinds[0],
+        prompts=prompts if len(kinds) > 1 else {},
+        cues=cues_of(training) if len(kinds) > 1 else {},
+        coordinates=source.prompter.coordinates,
+        image=job.params.image,
+        stored_pixels=stored_pixels,
+        max_tokens=job.params.evaluate.max_tokens,
+        threshold=threshold,
+        opening_ids=list(forcing.opening),
+        blank_ids=list(forcing.blank),
+        skip_ids=list(forcing.skip),
+        decision=(forcing.decision.start, forcing.decision.stop),
+    )
+
+
+def _prompt(wording: Template, examples: list[Example]) -> str:
+    """The template as text. A user's that reads more than the question leaves the whole message to the caller."""
+    frame = (70001.0, 70002.0)
+    texts = {wording(replace(example, question="{question}"), frame) for example in examples}
+    text = min(texts, default="").replace("70001", "{width}").replace("70002", "{height}")
+    return text if text and all(fill(text, e, frame) == wording(e, frame) for e in examples) else "{question}"

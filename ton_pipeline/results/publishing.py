@@ -1,0 +1,20 @@
+"""Brings what users read into line with the project as it is now, whatever plan a run started from."""
+
+from filelock import FileLock
+
+from ton_pipeline.project import Project
+from ton_pipeline.results.report.freshness import mark_reports
+from ton_pipeline.results.warehouse.build import rebuild
+from ton_pipeline.runtime.inventory import Inventory
+from ton_pipeline.runtime.planner import plan_project
+from ton_pipeline.stages import STAGES
+
+
+def publish(project: Project) -> Inventory:
+    """Returns what was published."""
+    project.state.mkdir(parents=True, exist_ok=True)
+    with FileLock(project.state / "warehouse.lock"):
+        inventory = Inventory(plan_project(project, STAGES))
+        rebuild(inventory)
+        mark_reports(inventory)
+    return inventory

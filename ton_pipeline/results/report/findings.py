@@ -1,0 +1,62 @@
+"""What the warehouse says about one arm. The report and the model card both tell it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ton_pipeline.errors import TonError
+from ton_pipeline.project import Project
+from ton_pipeline.results.warehouse.query import query
+from ton_pipeline.runtime.inventory import Inventory
+from ton_pipeline.runtime.store.tables import Record
+from ton_pipeline.stages.scores.stage import SCORES
+
+
+@dataclass(frozen=True)
+class Findings:
+    experiment: str
+    split: str
+    arm: str
+    ways: list[Record]
+    """Each arm and mode, with its verdict against the baseline."""
+    judged: Record
+    baseline: Record | None
+    awaited: list[str]
+    """The arms that the verdict is about and that have no results yet. With any, there is no verdict."""
+    file: str
+    """The name by which the experiment is run."""
+
+    @property
+    def command(self) -> list[str]:
+        """The arguments of `ton` that make the results that are lacking."""
+        return ["run", self.file, *(word for arm in self.awaited for word in ("--arm", arm))]
+
+    @property
+    def enough(self) -> list[Record]:
+        """The ways that never think, and pass."""
+        return [way for way in self.ways if way["skip_rate"] == 1 and way["verdict"] == "pass"]
+
+
+def ask(project: Project, name: str, **parameters: object) -> list[Record]:
+    return query(project, Path(__file__).with_name(f"{name}.sql").read_text(encoding="utf-8"), parameters).records()
+
+
+def findings(inventory: Inventory, experiment: str, arm: str | None = None) -> Findings:
+    """Where the arm to be judged has no results yet, another's are shown."""
+    plan, file = inventory.plan, inventory.plan.file_of(experiment) or experiment
+    ways = ask(plan.project, "ways", experiment=experiment, arm=arm)
+    own = {way["mode"]: way for way in ways if way["judged"]}
+    if not own:
+        reason = inventory.out_of_date.get(experiment)
+        earlier = f": {reason}. Its earlier ones are in `history.skip_stats`" if reason else ""
+        raise TonError(f"`{experiment}` has no current results{earlier}. `ton run {file}` makes them.")
+    judged, report = own.get("auto") or next(iter(own.values())), plan.reports[experiment]
+    scored = {
+        e.owner.arm
+        for e in inventory.entries
+        if e.latest and e.owner and e.owner.experiment == experiment and SCORES in e.stage.tables
+    }
+    awaited = [name for name in dict.fromkeys((arm or report.arm, report.baseline)) if name and name not in scored]
+    for way in ways if awaited else ():
+        way.update(verdict=None, is_baseline=False)
+    baseline = next((way for way in ways if way["is_baseline"] and way is not judged), None)
+    return Findings(experiment, judged["split"], judged["arm"], ways, judged, baseline, awaited, file)

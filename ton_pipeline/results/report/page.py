@@ -1,0 +1,92 @@
+"""Writes the report."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import jinja2
+
+from ton_pipeline.errors import TonError
+from ton_pipeline.project import Project
+from ton_pipeline.results.publishing import publish
+from ton_pipeline.results.report.findings import ask, findings
+from ton_pipeline.results.report.freshness import mark_reports, record_report
+from ton_pipeline.results.report.pictures import Points, chart, thumbnail
+from ton_pipeline.results.warehouse.query import rows_of
+from ton_pipeline.runtime.inventory import GONE
+from ton_pipeline.runtime.store.files import replacing
+from ton_pipeline.runtime.store.tables import Record
+from ton_pipeline.stages.dataset.examples import image_path
+
+MOST_VALUES = 12
+"""A column with more values is left out of the page. `slice_stats` has it."""
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("ton_pipeline.results.report", "."),
+    autoescape=jinja2.select_autoescape(["html"]),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+TEMPLATES.filters |= {
+    "share": lambda value: "" if value is None else f"{value:.1%}",
+    "points": lambda value: f"{100 * value:+.1f}",
+    "decimal": lambda value: "" if value is None else f"{value:.1f}",
+    "precise": lambda value: "" if value is None else f"{value:.3f}",
+}
+
+
+def write_report(project: Project, experiment: str) -> Path:
+    inventory = publish(project)
+    if experiment not in inventory.plan.reports:
+        raise TonError(f"The report cannot be written: {inventory.unplannable.get(experiment, GONE)}")
+    found = findings(inventory, experiment)
+    scope = {"experiment": experiment, "arm": found.arm, "split": found.split, "checkpoint": found.judged["checkpoint"]}
+
+    def view(name: str) -> list[Record]:
+        return rows_of(project, name, scope)
+
+    steps, cases, thresholds = (
+        ask(project, "curves", experiment=experiment),
+        ask(project, "cases", **scope),
+        view("thresholds"),
+    )
+    for case in cases:
+        case["pictures"] = [thumbnail(image_path(project, image), 360) for image in case["images"]]
+    curves = {"reward": "reward", "skip_rate": "skip rate", "mean_tokens": "completion tokens"}
+    page = TEMPLATES.get_template("report.html").render(
+        found=found,
+        routing=next(iter(view("routing_stats")), None),
+        slices=_slices(view("slice_stats")),
+        curves={y: chart(_lines(steps, "arm", "step", key), "GRPO step", y) for key, y in curves.items() if steps},
+        dial=_dial(view("dial"), thresholds, found.judged),
+        thresholds=thresholds,
+        cases=cases,
+    )
+    with replacing(project.report(experiment)) as draft:
+        draft.write_text(page, encoding="utf-8")
+    record_report(inventory, experiment)
+    mark_reports(inventory)
+    return project.report(experiment)
+
+
+def _lines(rows: Iterable[Record], by: str, x: str, y: str, label: str = "{}") -> dict[str, Points]:
+    lines: dict[str, list[tuple[float, float]]] = {}
+    for row in rows:
+        lines.setdefault(label.format(row[by]), []).append((row[x], row[y]))
+    return dict(lines)
+
+
+def _dial(rows: list[Record], thresholds: list[Record], judged: Record) -> str | None:
+    if not rows:
+        return None
+    marks = {"own choice": [judged], "threshold": thresholds}
+    points = {name: [(row["mean_tokens"], row["accuracy"]) for row in at] for name, at in marks.items() if at}
+    return chart(_lines(rows, "seed", "mean_tokens", "accuracy", "seed {}"), "completion tokens", "accuracy", points)
+
+
+def _slices(rows: list[Record]) -> dict[str, dict[str, dict[str, Record]]]:
+    """By column, value and mode."""
+    slices: dict[str, dict[str, dict[str, Record]]] = {}
+    for row in rows:
+        slices.setdefault(row["column_name"], {}).setdefault(row["value"], {})[row["mode"]] = row
+    modes = {row["mode"] for row in rows}
+    return {name: values for name, values in slices.items() if 1 < len(values) <= MOST_VALUES and "auto" in modes}

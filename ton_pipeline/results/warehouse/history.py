@@ -1,0 +1,66 @@
+"""The schema `history`: the rows of every output in the store, current or not.
+
+The views compute within an experiment. So in the internal schema `stored` each output poses as an experiment, which
+has its rows and its ancestors', and the same scripts make the same views there.
+"""
+
+import json
+
+from duckdb import DuckDBPyConnection
+
+from ton_pipeline.results.warehouse.loading import artifact_row, holds, insert, load, run_scripts, tables_of
+from ton_pipeline.runtime.inventory import Inventory
+from ton_pipeline.runtime.store.tables import literal
+
+VIEWS = (
+    "skip_stats final_predictions arm_stats mode_outcomes leaks routing_stats slice_stats dial thresholds "
+    "navigation_steps navigation_stats"
+)
+ADDED = 'o.key AS output_key, o.is_current, o.stale_reason, o.all_parameters AS "parameters", o.created'
+_SCHEMAS = """
+CREATE SCHEMA history;
+CREATE TABLE stored.outputs AS
+SELECT *, NULL::BOOLEAN AS is_current, NULL::TEXT AS stale_reason, NULL::JSON AS all_parameters, NULL::TEXT AS id
+FROM main.artifacts LIMIT 0;
+CREATE TABLE stored.lineage (id TEXT, ancestor TEXT);
+CREATE VIEW stored.experiments AS
+SELECT o.id AS experiment, e.* EXCLUDE (experiment) FROM main.experiments e JOIN outputs o USING (experiment);
+CREATE VIEW history.artifacts AS SELECT * EXCLUDE (all_parameters, id) FROM stored.outputs;
+"""
+
+
+def add_history(db: DuckDBPyConnection, inventory: Inventory) -> None:
+    db.execute("CREATE SCHEMA stored; USE warehouse.stored")
+    db.execute(_SCHEMAS)
+    _list_outputs(db, inventory)
+    tables = tables_of(inventory.plan.stages)
+    for name, table in tables.items():
+        outputs = {entry.artifact.key: entry.artifact for entry in inventory.entries if holds(entry, table)}
+        load(db, f"{name}_rows", table, ["_key"], [({"_key": key}, artifact) for key, artifact in outputs.items()])
+        columns = "".join(f"o.{label}, " for label in table.labels[1:]) + "r.* EXCLUDE (_key)"
+        db.execute(
+            f"CREATE VIEW {name} AS SELECT o.id AS experiment, {columns} "
+            f"FROM {name}_rows r JOIN lineage l ON l.ancestor = r._key JOIN outputs o USING (id);"
+            f"CREATE VIEW history.{name} AS SELECT o.experiment, {columns}, {ADDED} "
+            f"FROM stored.{name}_rows r JOIN stored.outputs o ON o.key = r._key"
+        )
+    run_scripts(db, "views", "costs", "routing", "dial", "navigation")
+    for name in VIEWS.split():
+        db.execute(
+            f"CREATE VIEW history.{name} AS SELECT o.experiment, v.* EXCLUDE (experiment), {ADDED} "
+            f"FROM stored.{name} v JOIN stored.outputs o ON o.id = v.experiment"
+        )
+    for name in [*tables, *VIEWS.split(), "artifacts"]:
+        db.execute(f"COMMENT ON VIEW history.{name} IS {literal(f'{name}, for every output in the store.')}")
+    db.execute("USE warehouse.main")
+
+
+def _list_outputs(db: DuckDBPyConnection, inventory: Inventory) -> None:
+    outputs, lineage = [], []
+    for number, entry in enumerate(inventory.entries):
+        state = {"is_current": entry.stale_reason is None, "stale_reason": entry.stale_reason}
+        made = {"all_parameters": json.dumps(entry.parameters), "id": str(number)}
+        outputs.append(artifact_row(inventory.plan.project, entry) | state | made)
+        lineage += [{"id": str(number), "ancestor": each.key} for each in entry.lineage]
+    insert(db, "outputs", outputs)
+    insert(db, "lineage", lineage)

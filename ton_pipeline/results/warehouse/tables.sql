@@ -1,0 +1,12 @@
+-- The tables that no stage writes.
+CREATE TABLE experiments (experiment TEXT, margin DOUBLE, token_budget DOUBLE, arm TEXT, baseline TEXT);
+CREATE TABLE out_of_date (experiment TEXT, stale_reason TEXT);
+CREATE TABLE verdicts (
+    experiment TEXT, split TEXT, arm TEXT, mode TEXT, baseline_arm TEXT, baseline_mode TEXT, n INTEGER,
+    accuracy DOUBLE, baseline_accuracy DOUBLE, difference DOUBLE, difference_low DOUBLE, difference_high DOUBLE,
+    margin DOUBLE, verdict TEXT, n_needed BIGINT
+);
+CREATE TABLE artifacts (
+    experiment TEXT, arm TEXT, seed INTEGER, stage TEXT, asset TEXT, key TEXT, folder TEXT, parameters JSON,
+    parents JSON, engine TEXT, libraries JSON, seconds DOUBLE, created TEXT
+);

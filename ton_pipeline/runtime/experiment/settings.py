@@ -1,0 +1,65 @@
+"""The keys of an experiment file that belong to no one stage. Each stage adds its own."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ton_pipeline.runtime.experiment.section import Count, Positive, Section, named
+
+Precision = Literal["auto", "float32", "bfloat16"]
+Coordinates = Literal["auto", "unit", "pixels", "thousandths"]
+EngineName = Literal["auto", "vllm", "server", "transformers"]
+
+
+class Image(Section):
+    min_pixels: Count = 3136
+    """Qwen models enlarge a smaller image to this area."""
+    max_pixels: Annotated[int, Field(ge=4096)] = 501760
+    """The largest area that the model sees. SmolVLM takes a square: 65536 is 256 px, 262144 and up 512 px."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_pixels > self.max_pixels:
+            raise ValueError("`min_pixels` is above `max_pixels`. Lower it.")
+        return self
+
+
+class Prompt(Section):
+    template: Annotated[str, named("think", "hybrid")] = "think"
+    """`think` asks for a thought and an answer. `hybrid` also invites the model to skip easy questions."""
+    coordinates: Coordinates = "auto"
+    """How the model writes points. `auto` is what its family was trained on."""
+
+
+class Report(Section):
+    margin: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    """The loss of accuracy that you accept. Set it before you look at the test split."""
+    token_budget: Positive | None = None
+    """Mean completion tokens that the dial's threshold may spend. Without it, the threshold follows `margin`."""
+    arm: str | None = None
+    """The arm that the report judges and `ton export` takes. By default the first."""
+    baseline: str | None = None
+    """The arm that it is judged against. By default itself, forced to think."""
+
+
+class Settings(Section):
+    """What one arm runs."""
+
+    model: Annotated[str, Field(min_length=1)]
+    """A Hugging Face Hub name, or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit of the Hub model. The commit that it names at first use is kept."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own Python code."""
+    precision: Precision = "auto"
+    """`auto` is bfloat16 where the first run's GPU or processor is faster in it. An adapter is always float32."""
+    seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)] = [0]
+    """The arm runs once for each seed, from its corpus on."""
+    image: Image = Image()
+    prompt: Prompt = Prompt()
+
+    @model_validator(mode="after")
+    def _seeds_differ(self) -> Self:
+        if len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("`seeds` repeats a number. List each once.")
+        return self

@@ -1,0 +1,56 @@
+"""Where a plan's outputs are in the store. They are found by key, never as "the latest"."""
+
+import functools
+
+from ton_pipeline.hashing import digest
+from ton_pipeline.project import Project
+from ton_pipeline.runtime.ledger import Owner
+from ton_pipeline.runtime.params import Json, Params
+from ton_pipeline.runtime.plan import Node
+from ton_pipeline.runtime.store.artifacts import Artifact, Store
+from ton_pipeline.runtime.store.pins import pinned
+
+
+class Outputs:
+    """A view of the store at one moment."""
+
+    def __init__(self, project: Project) -> None:
+        self.project, self.store = project, Store(project.store)
+        self.find = functools.cache(self._find)
+        self.stored = functools.cache(self.store.outputs_of)
+        self._equals: dict[str, dict[str, Artifact]] = {}
+        self._commits = functools.cache(functools.partial(pinned, project))
+
+    def params(self, node: Node) -> Params:
+        """The node's parameters, with the commit of each Hub name that has been used before."""
+        return node.params.pinned(self._commits)
+
+    def is_pinned(self, node: Node) -> bool:
+        return self.params(node) == node.params.pinned(lambda *name: self._commits(*name) or "unknown")
+
+    def key(self, node: Node, parameters: Json | None = None) -> str | None:
+        """None while a parent is missing. Names of experiments and arms are no part of it, so they share work."""
+        parents = {name: self.find(parent) for name, parent in node.parents.items()}
+        contents = {name: parent.content for name, parent in parents.items() if parent}
+        if len(contents) < len(parents):
+            return None
+        return digest(node.stage.name, parameters or self.params(node).keyed(), contents)
+
+    def owner(self, node: Node) -> Owner:
+        ancestors = tuple(found.key for each in node.lineage()[:-1] if (found := self.find(each)))
+        return Owner(node.experiment, node.arm, node.seed, node.asset, ancestors)
+
+    def _find(self, node: Node) -> Artifact | None:
+        if (key := self.key(node)) is None:
+            return None
+        found = self.store.find(node.stage.name, key) or self._equal(node, key)
+        return found if found and node.stage.is_whole(self.project, found) else None
+
+    def _equal(self, node: Node, key: str) -> Artifact | None:
+        """Release 0.1 hashed the keys that only trade memory for time too, so its outputs may lie under other keys."""
+        if (name := node.stage.name) not in self._equals:
+            self._equals[name] = {
+                digest(name, node.params.keyed(each.parameters), each.parent_contents): each
+                for each in self.stored(name)
+            }
+        return self._equals[name].get(key)

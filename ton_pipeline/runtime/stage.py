@@ -1,0 +1,127 @@
+"""What a stage is. `STAGE` in a folder's `stage.py` declares one, and `run(job)` in its `run.py` computes it."""
+
+import importlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+from ton_pipeline.example import Example
+from ton_pipeline.project import Project
+from ton_pipeline.runtime.experiment.placement import Placement
+from ton_pipeline.runtime.experiment.section import Section
+from ton_pipeline.runtime.footprint import Footprint
+from ton_pipeline.runtime.params import Params, PromptedParams
+from ton_pipeline.runtime.store.artifacts import Artifact
+from ton_pipeline.runtime.store.tables import Table
+
+if TYPE_CHECKING:
+    from ton_pipeline.runtime.job import Job
+    from ton_pipeline.runtime.plan import Node
+    from ton_pipeline.runtime.planner import Scope
+
+P = TypeVar("P", bound=Params)
+
+
+class DataCheck(PromptedParams):
+    """A check that needs the data and the tokenizer. The first worker on the way to its stage makes it."""
+
+    def run(self, job: "Job[Any]") -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Planned(Generic[P]):
+    """A stage's part in one arm."""
+
+    params: P
+    parents: "Mapping[str, Node | None]" = field(default_factory=dict)
+    """Those that are None are left out."""
+    calls: Sequence[str] = ()
+    """The functions that it calls by name. Those that are a user's put their file in its key."""
+    shared: bool = False
+    """One output serves all arms that say so."""
+    one_device: bool = False
+    absent: str | None = None
+    """Which of the user's files are not there, if any."""
+    check: DataCheck | None = None
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What the UI shows of an output."""
+
+    table: Table
+    columns: Sequence[str]
+    parent: str | None = None
+    """The parent that holds the table, if the output does not."""
+    curves: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Quality:
+    """A check that the UI shows beside the asset. It gates nothing."""
+
+    passed: bool
+    metrics: dict[str, Any]
+
+
+class Stage(Generic[P]):
+    """A subclass's docstring describes its asset. A declaration imports no torch, so that planning stays quick."""
+
+    version: int = 1
+    """Raise it with any change of code that changes the stage's output. That makes stored outputs stale."""
+    level: Literal["experiment", "arm", "seed"] = "seed"
+    """There is an output for each of these."""
+    keys: type[Section] | None = None
+    """The top-level keys that it adds to experiment files."""
+    trains: bool = False
+    tables: Sequence[Table] = ()
+    preview: Preview | None = None
+    quality_check: tuple[str, str] | None = None
+    """The name and the description of what `quality` checks."""
+
+    @property
+    def package(self) -> str:
+        return type(self).__module__.rpartition(".")[0]
+
+    @property
+    def name(self) -> str:
+        return self.package.rpartition(".")[2]
+
+    def plan(self, scope: "Scope") -> Planned[P] | None:
+        """None where the arm has no such stage."""
+        raise NotImplementedError
+
+    def check(self, params: P, placement: Placement) -> None:
+        """Raises, before any work, for settings that cannot run on these devices."""
+
+    def footprint(self, params: P) -> Footprint | None:
+        """What it holds in memory, if it loads the model."""
+        return None
+
+    def quality(self, params: P, artifact: Artifact) -> Quality:
+        raise NotImplementedError
+
+    def trial_edits(self, params: P) -> dict[str, Any]:
+        """The keys that shorten it for `ton run --trial`."""
+        return {}
+
+    def work(self, params: P, examples: list[Example]) -> float:
+        """What its time grows with."""
+        return sum(example.split == "train" for example in examples)
+
+    def shared_files(self, project: Project, artifact: Artifact) -> Iterable[Path]:
+        """The output's files that lie outside its folder, because outputs share them."""
+        return ()
+
+    def is_whole(self, project: Project, artifact: Artifact) -> bool:
+        """Whether its shared files are all there."""
+        return True
+
+
+Stages = Mapping[str, Stage[Any]]
+
+
+def load_stages(package: str, folders: Sequence[str]) -> Stages:
+    return {name: importlib.import_module(f"{package}.{name}.stage").STAGE for name in folders}

@@ -1,0 +1,72 @@
+"""Whether each asset is fresh, stale or missing, and why."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from ton_pipeline.runtime.ledger import last_run
+from ton_pipeline.runtime.outputs import Outputs
+from ton_pipeline.runtime.params import Json
+from ton_pipeline.runtime.plan import Node
+
+_HASHES = {
+    "data_files": "the data files changed",
+    "model_files": "the model's files changed",
+    "version": "the stage's code changed",
+}
+
+
+@dataclass(frozen=True)
+class Status:
+    asset: str
+    state: Literal["fresh", "stale", "missing"]
+    reason: str = ""
+
+
+def status_of(node: Node, outputs: Outputs) -> Status:
+    if outputs.find(node):
+        return Status(node.asset, "fresh")
+    last = last_run(outputs.project, node.asset)
+    if last is None:
+        return Status(node.asset, "missing", "it has not been run")
+    if last.key == outputs.key(node) or not outputs.store.find(node.stage.name, last.key):
+        return Status(node.asset, "missing", "its output was deleted or damaged")
+    reasons = [node.absent] if node.absent else changes_since(node, last.parameters, outputs)
+    for name, parent in node.parents.items():
+        found = outputs.find(parent)
+        if found is None:
+            reasons.append(f"{parent.asset} is not fresh")
+        elif found.content != last.parents.get(name, {}).get("content"):
+            reasons.append(f"{parent.asset} changed")
+    reasons += [f"it no longer starts from {name}" for name in last.parents if name not in node.parents]
+    return Status(node.asset, "stale", "; ".join(reasons))
+
+
+def is_recorded(node: Node, outputs: Outputs) -> bool:
+    """In the store, and in Dagster's history too. After a reverted edit only the first holds."""
+    found, last = outputs.find(node), last_run(outputs.project, node.asset)
+    return bool(found and last and (last.content, last.code_version) == (found.content, node.code_version))
+
+
+def changes_since(node: Node, parameters: Json, outputs: Outputs) -> list[str]:
+    """Each key that differs from stored parameters, with both values."""
+    params = outputs.params(node)
+    return list(_changes(params.keyed(parameters), params.keyed()))
+
+
+def _changes(old: Json, new: Json, prefix: str = "") -> Iterator[str]:
+    for name in dict.fromkeys([*new, *old]):
+        before, after, key = old.get(name), new.get(name), prefix + name
+        if before == after:
+            continue
+        if key == "code":
+            yield from (
+                f"{own} changed" for own, content in (after or {}).items() if (before or {}).get(own) != content
+            )
+        elif key in _HASHES:
+            yield _HASHES[key]
+        elif isinstance(before, dict) and isinstance(after, dict):
+            yield from _changes(before, after, f"{key}.")
+        else:
+            yield f"{key} {json.dumps(before)} → {json.dumps(after)}"

@@ -1,0 +1,1 @@
+"""Where stages run: worker processes, devices and Ray."""

@@ -1,0 +1,1 @@
+"""The choice stage: when to think."""

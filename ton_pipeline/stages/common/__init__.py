@@ -1,0 +1,1 @@
+"""What several stages use. It is no stage."""

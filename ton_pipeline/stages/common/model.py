@@ -1,0 +1,21 @@
+"""The model and the prompt of a job."""
+
+from ton_pipeline.answers.prompts import Template, template
+from ton_pipeline.engines.loading import Checkpoint, ModelSource
+from ton_pipeline.runtime.job import Job
+from ton_pipeline.runtime.params import ModelParams, PromptedParams
+from ton_pipeline.stages.sft.keys import Tuning
+
+
+def model_of(job: Job[ModelParams]) -> ModelSource:
+    """Each parent that holds a model is a checkpoint, under the parent's name."""
+    checkpoints = {
+        name: Checkpoint(each.folder / "model", each.content, Tuning(**each.parameters["tuning"]).vision)
+        for name, each in job.inputs.items()
+        if (each.folder / "model").is_dir()
+    }
+    return ModelSource(job.project, job.params, checkpoints, job.warn)
+
+
+def wording_of(job: Job[PromptedParams]) -> Template:
+    return template(job.project, job.params.prompt.template)

@@ -1,0 +1,53 @@
+"""What the declarations of the stages that train have in common."""
+
+from ton_pipeline.errors import TonError
+from ton_pipeline.runtime.experiment.placement import Placement
+from ton_pipeline.runtime.experiment.settings import Prompt
+from ton_pipeline.runtime.footprint import Trained
+from ton_pipeline.runtime.params import ModelFields, PromptedParams
+from ton_pipeline.runtime.planner import Scope
+from ton_pipeline.runtime.store.tables import INT, REAL, Table
+from ton_pipeline.stages.sft.keys import SftKeys, Tuning
+
+TRIAL_STEPS = 3
+_METRICS = "loss reward kl skip_rate mean_tokens accuracy format_rate truncated_rate flat_group_rate"
+TIMINGS = Table("timings", {"step": INT, "seconds": REAL}, incidental=True)
+STEPS: Table = Table(
+    "steps",
+    {"step": INT, **dict.fromkeys(_METRICS.split(), REAL)},
+    name="training_steps",
+    description="One row for each optimizer step of SFT and GRPO.",
+    labels=["experiment", "arm", "seed", "stage"],
+    select=lambda artifact: f"FROM {STEPS.scan(artifact)} JOIN {TIMINGS.scan(artifact)} USING (step) ORDER BY step",
+    added={"seconds": REAL},
+)
+
+
+class TrainingParams(PromptedParams):
+    tuning: Tuning
+    seed: int
+
+    @property
+    def trained(self) -> Trained:
+        return Trained(self.tuning.rank if self.tuning.method == "lora" else 0, self.tuning.vision)
+
+
+class TrainingFields(ModelFields):
+    prompt: Prompt
+    tuning: Tuning
+    seed: int
+
+
+def training_fields(scope: Scope) -> TrainingFields:
+    tuning = scope.keys(SftKeys).tuning
+    if scope.keys(Placement).execution.strategy == "fsdp" and tuning.method == "lora":
+        raise TonError("`execution.strategy: fsdp` is for `tuning.method: full`. LoRA has little to shard.")
+    return {**scope.model(), "prompt": scope.settings.prompt, "tuning": tuning, "seed": scope.seed}
+
+
+def check_batch(key: str, size: int, placement: Placement) -> None:
+    if size % (devices := placement.execution.devices):
+        raise TonError(
+            f"{key} is {size}, which does not divide among {devices} devices. "
+            f"Make it {(size // devices + 1) * devices}, or change `execution.devices`."
+        )

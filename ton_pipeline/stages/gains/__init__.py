@@ -1,0 +1,1 @@
+"""The gains stage: what a thought is worth on each example."""

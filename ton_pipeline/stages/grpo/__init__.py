@@ -1,0 +1,1 @@
+"""The grpo stage: reinforcement learning from rewards."""

@@ -1,0 +1,166 @@
+"""TRL's GRPO trainer, with each image, prompt and distinct token computed once.
+
+TRL keeps the optimizer loop and the reference model. This class makes the rollouts and computes the loss.
+"""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.utils import use_adapter
+
+from ton_pipeline.engines.prompter import Prompter
+from ton_pipeline.hashing import seed_of
+from ton_pipeline.modeling import losses
+from ton_pipeline.modeling.packed import PackedModel
+from ton_pipeline.modeling.sequences import Engine, Generation, Request
+from ton_pipeline.stages.common.weights import shard
+from ton_pipeline.stages.grpo.groups import Group, Rollout, Task, group_modes
+
+
+def _unused_reward(**_: Any) -> list[float]:
+    raise AssertionError("TRL asks for a reward function, but this trainer computes the rewards")
+
+
+class PackedGrpoTrainer(GRPOTrainer):
+    def __init__(
+        self,
+        model: Any,
+        packed: PackedModel,
+        prompter: Prompter,
+        engine: Engine,
+        tasks: Sequence[Task],
+        order: list[int],
+        args: GRPOConfig,
+        reward_group: Callable[[int, Task, list[Generation]], Group],
+        *,
+        sharded: bool = False,
+        routed: bool = False,
+        trains_choice: bool = True,
+    ) -> None:
+        """`order` names the task of each place that remains in the run.
+
+        `routed` forces half of each group each way. `trains_choice` then adds the loss of the choice between them.
+        """
+        if sharded:
+            shard(packed)
+        # TRL builds a full-tuning reference with the policy's attention, so that too is ours.
+        places = args.max_steps * args.generation_batch_size // args.num_generations
+        dataset = Dataset.from_dict({"place": range(places - len(order), places), "row": order})
+        super().__init__(model, _unused_reward, args, train_dataset=dataset, processing_class=prompter.processor)
+        self.packed, self.engine, self.tasks, self.reward_group = packed, engine, tasks, reward_group
+        self._modes = group_modes(self.num_generations, routed=routed)
+        self._trains_choice = routed and trains_choice
+        self._passes: list[list[Group]] = []
+        self._forcing = prompter.forcing
+        self._kl: list[float] = []
+        self._reference = None
+        if self.ref_model is not None:
+            self._reference = prompter.packed(self.accelerator.unwrap_model(self.ref_model), packed.cache)
+            if sharded:
+                shard(self._reference)
+
+    def _prepare_inputs(self, generation_batch: Any) -> Any:
+        """The groups of the next pass. TRL hands every pass of a step the same batch, with each row G times."""
+        if not self._passes:
+            groups = self._roll_out(generation_batch[:: self.num_generations])
+            size = self.args.per_device_train_batch_size // self.num_generations
+            self._passes = [groups[start : start + size] for start in range(0, len(groups), size)]
+        return self._passes.pop(0)
+
+    def _roll_out(self, batch: list[dict[str, int]]) -> list[Group]:
+        size, tasks = self.num_generations, [self.tasks[item["row"]] for item in batch]
+        requests = [
+            Request(task.prompt, seed_of(self.args.seed, item["place"], sample), *self._forcing.steer(mode))
+            for task, item in zip(tasks, batch, strict=True)
+            for sample, mode in enumerate(self._modes)
+        ]
+        self.model.eval()
+        with self.accelerator.autocast():
+            generations = self.engine.generate(requests, self.max_completion_length, self.temperature)
+        self.model.train()
+        step = self.state.global_step + 1
+        return [self.reward_group(step, task, generations[i * size : (i + 1) * size]) for i, task in enumerate(tasks)]
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        groups: list[Group] = inputs
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        reference_BC = self._reference_log_probs(groups) if self.beta else None
+        log_probs_BC = self._log_probs(self.packed, model, groups)
+        length_B = log_probs_BC.new_tensor([len(rollout.ids) for rollout in rollouts])
+        forced_B = log_probs_BC.new_tensor([rollout.forced for rollout in rollouts])
+        place_C = torch.arange(log_probs_BC.shape[1], device=log_probs_BC.device)
+        sampled_BC = (forced_B[:, None] <= place_C) & (place_C < length_B[:, None])
+
+        token_loss_BC = losses.policy_loss(log_probs_BC, log_probs_BC.new_tensor(self._advantages(groups)))
+        if any(rollout.engine_log_probs for rollout in rollouts):
+            engine_BC, most = _engine_log_probs(rollouts, log_probs_BC), self.args.vllm_importance_sampling_clip_max
+            token_loss_BC = token_loss_BC * losses.importance_weights(log_probs_BC, engine_BC, most)
+        if reference_BC is not None:
+            kl_BC = losses.kl_penalty(log_probs_BC, reference_BC)
+            if self.args.use_bias_correction_kl:
+                kl_BC = kl_BC * losses.probability_ratio(log_probs_BC)
+            token_loss_BC = token_loss_BC + self.beta * kl_BC
+            total, count = self.accelerator.reduce(torch.stack([kl_BC.detach()[sampled_BC].sum(), sampled_BC.sum()]))
+            self._kl.append(float(total / count.clamp(min=1)))
+        if self.args.loss_type == "dr_grpo":
+            length_B = torch.full_like(length_B, self.max_completion_length)
+        loss = losses.grpo_loss(token_loss_BC, sampled_BC, length_B)
+        if self._trains_choice:
+            log_p_skip_G = log_probs_BC[_first_skips(groups), self._forcing.decision].sum(-1)
+            loss = loss + losses.choice_loss(log_p_skip_G, log_p_skip_G.new_tensor([group.gain for group in groups]))
+        return loss / self.current_gradient_accumulation_steps
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        passes, self._kl = self._kl, []
+        super().log(logs | ({"kl": fmean(passes)} if passes else {}), start_time)
+
+    def _advantages(self, groups: list[Group]) -> list[float]:
+        return [value for group in groups for value in group.advantages(scaled=self.scale_rewards == "group")]
+
+    @torch.no_grad()
+    def _reference_log_probs(self, groups: list[Group]) -> Tensor:
+        if self._reference is not None:
+            return self._log_probs(self._reference, self.ref_model, groups)
+        model = self.accelerator.unwrap_model(self.model)
+        with use_adapter(model, "ref" if "ref" in model.peft_config else None):
+            return self._log_probs(self.packed, self.model, groups)
+
+    def _log_probs(self, packed: PackedModel, wrapped: Any, groups: list[Group]) -> Tensor:
+        """[B, C]. Without a KL term a row with no advantage has no gradient: it gets zeros, and counts in the mean."""
+        rows = [(group.prompt, rollout.ids) for group in groups for rollout in group.rollouts]
+        needed = [bool(self.beta or advantage) for advantage in self._advantages(groups)]
+        for row in _first_skips(groups) if self._trains_choice else ():
+            needed[row] = True
+        needed[0] = needed[0] or not any(needed)  # the backward pass needs something to run through
+        with self.accelerator.autocast():
+            scored = packed.log_probs(
+                wrapped, [r for r, keep in zip(rows, needed, strict=True) if keep], self.temperature
+            )
+        pending = iter(scored)
+        filled = [
+            next(pending) if keep else scored[0].new_zeros(len(row[1])) for row, keep in zip(rows, needed, strict=True)
+        ]
+        return pad_sequence(filled, batch_first=True)
+
+
+def _first_skips(groups: list[Group]) -> list[int]:
+    """The row of each group's first forced skip, which gives the probability of the choice."""
+    size = len(groups[0].rollouts)
+    return [size * n + [rollout.mode for rollout in group.rollouts].index("skip") for n, group in enumerate(groups)]
+
+
+def _engine_log_probs(rollouts: list[Rollout], log_probs_BC: Tensor) -> Tensor:
+    """An engine scores a completion's last tokens. The trainer's own values stand in for the others."""
+    engine_BC = log_probs_BC.detach().clone()
+    for engine_C, rollout in zip(engine_BC, rollouts, strict=True):
+        end = len(rollout.ids)
+        engine_C[end - len(rollout.engine_log_probs) : end] = engine_C.new_tensor(rollout.engine_log_probs)
+    return engine_BC

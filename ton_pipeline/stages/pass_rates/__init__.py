@@ -1,0 +1,1 @@
+"""The pass_rates stage: the measurement behind adaptive dropout."""

@@ -1,0 +1,1 @@
+"""The predictions stage: completions on the held-out splits."""

@@ -1,0 +1,45 @@
+"""The predictions stage: greedy completions of each checkpoint on the held-out splits."""
+
+from ton_pipeline.answers.prompts import direct_prompt
+from ton_pipeline.engines.loading import ModelSource
+from ton_pipeline.example import Example
+from ton_pipeline.runtime.job import Job, Metrics
+from ton_pipeline.runtime.store.tables import Record
+from ton_pipeline.stages.common.completing import Prompts, complete
+from ton_pipeline.stages.common.context import held_out_prompts
+from ton_pipeline.stages.common.model import model_of, wording_of
+from ton_pipeline.stages.dataset.examples import held_out, read_examples
+from ton_pipeline.stages.predictions.latency import measure_latency
+from ton_pipeline.stages.predictions.stage import COMPLETIONS, LATENCIES, PredictionsParams
+
+
+def run(job: Job[PredictionsParams]) -> Metrics:
+    settings, source = job.params.evaluate, model_of(job)
+    examples = held_out(read_examples(job.project, job.inputs["dataset"]), settings.splits)
+    records = [record for name in settings.checkpoints for record in _checkpoint(job, source, name, examples)]
+    COMPLETIONS.write(job.out, records)
+    LATENCIES.write(job.out, measure_latency(job, source, examples))
+    return {
+        "examples": len(examples),
+        "completions": len(records),
+        "mean_tokens": sum(record["completion_tokens"] for record in records) / len(records),
+        "truncated_rate": sum(record["truncated"] for record in records) / len(records),
+        "engine": source.engine,
+    }
+
+
+def _checkpoint(
+    job: Job[PredictionsParams], source: ModelSource, checkpoint: str, examples: list[Example]
+) -> list[Record]:
+    settings, prompter = job.params.evaluate, source.prompter
+    prompts = held_out_prompts(prompter, examples, wording_of(job), settings.max_tokens)
+    asked: list[Prompts] = [dict.fromkeys(settings.modes, prompt) for prompt in prompts]
+    if checkpoint == "base" and settings.direct:
+        for example, modes in zip(examples, asked, strict=True):
+            modes["direct"] = prompter.prompt(example, direct_prompt)
+    replies = complete(job, source, checkpoint, asked, settings.max_tokens, settings.batch_size)
+    return [
+        {"checkpoint": checkpoint, "split": example.split, "mode": mode, "example_id": example.example_id, **record}
+        for example, reply in zip(examples, replies, strict=True)
+        for mode, record in reply.items()
+    ]

@@ -1,0 +1,1 @@
+"""The scores stage: the completions, scored."""

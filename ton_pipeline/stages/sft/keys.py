@@ -1,0 +1,66 @@
+"""The keys under `tuning` and `sft`."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ton_pipeline.runtime.experiment.section import MEMORY_ONLY, Count, Positive, Rate, Section
+
+MAX_RANK = 512
+"""The highest LoRA rank that vLLM serves."""
+
+
+class Tuning(Section):
+    method: Literal["lora", "full"] = "lora"
+    """LoRA on the language model's linear layers, or all of its weights."""
+    rank: Annotated[int, Field(ge=1, le=MAX_RANK)] = 16
+    """The LoRA rank. Its scale, alpha over rank, is 2."""
+    vision: bool = False
+    """Also train the vision tower. It needs `method: full`, and turns the feature cache off."""
+
+    @model_validator(mode="after")
+    def _vision_needs_full(self) -> Self:
+        if self.vision and self.method == "lora":
+            raise ValueError("`vision: true` needs `method: full`: LoRA adapts the language model only.")
+        return self
+
+
+class Trl(Section):
+    """The options of TRL's trainers that pass through, under TRL's names. The fast path honours no others."""
+
+    activation_checkpointing: Annotated[bool | None, MEMORY_ONLY] = None
+    """By default on for a GPU, and off for a CPU."""
+    adam_beta1: Rate | None = None
+    adam_beta2: Rate | None = None
+    adam_epsilon: Positive | None = None
+    lr_scheduler_type: Literal["constant", "constant_with_warmup", "cosine", "linear"] | None = None
+    max_grad_norm: Annotated[float, Field(ge=0)] | None = None
+    warmup_steps: Annotated[int, Field(ge=0)] | None = None
+    weight_decay: Annotated[float, Field(ge=0)] | None = None
+
+
+class Sft(Section):
+    epochs: Positive = 2
+    """Passes over the corpus."""
+    steps: Count | None = None
+    """A number of steps, in place of `epochs`."""
+    batch_size: Count = 16
+    """Examples in an optimizer step."""
+    examples_per_pass: Annotated[Count, MEMORY_ONLY] = 8
+    """The most examples in one forward pass. Left out on a GPU, it is as many as fit."""
+    learning_rate: Positive | None = None
+    """By default 2e-4 for LoRA and 1e-5 for full tuning. It warms up for a tenth of the run, then follows a cosine."""
+    max_tokens: Count = 4096
+    """An example whose prompt and target are longer is rejected, never cut."""
+    trl: Trl = Trl()
+
+
+class SftKeys(Section):
+    tuning: Tuning = Tuning()
+    sft: Sft | None = Sft()
+
+    @model_validator(mode="after")
+    def _sft_has_a_rate(self) -> Self:
+        if self.sft and self.sft.learning_rate is None:
+            self.sft = self.sft.model_copy(update={"learning_rate": 2e-4 if self.tuning.method == "lora" else 1e-5})
+        return self

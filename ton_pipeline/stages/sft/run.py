@@ -1,0 +1,129 @@
+"""The sft stage: teaches the format of thoughts and skips."""
+
+import gc
+import math
+from statistics import fmean
+from typing import Any
+
+from trl import SFTConfig
+
+from ton_pipeline.answers.completion import read_completion, write_completion
+from ton_pipeline.answers.scoring import answer_in_frame
+from ton_pipeline.engines.loading import Checkpoint, ModelSource
+from ton_pipeline.engines.opening import local_engine
+from ton_pipeline.engines.prompter import Prompter
+from ton_pipeline.errors import TonError
+from ton_pipeline.modeling.packing import Row
+from ton_pipeline.modeling.sequences import Request
+from ton_pipeline.runtime.job import Job, Metrics
+from ton_pipeline.runtime.params import edited
+from ton_pipeline.runtime.store.tables import Record
+from ton_pipeline.stages.common import ranks, training, weights
+from ton_pipeline.stages.common.model import model_of, wording_of
+from ton_pipeline.stages.common.resume import Checkpoints
+from ton_pipeline.stages.corpus.stage import CORPUS
+from ton_pipeline.stages.dataset.examples import training_examples
+from ton_pipeline.stages.dataset.tables import REJECTS
+from ton_pipeline.stages.sft.keys import Sft
+from ton_pipeline.stages.sft.stage import SftParams
+from ton_pipeline.stages.sft.stock import stock_sft_trainer
+from ton_pipeline.stages.sft.trainer import PackedSftTrainer
+
+PROBES = 16
+
+
+def run(job: Job[SftParams]) -> Metrics:
+    settings, source, shared = job.params.sft, model_of(job), training.join(job)
+    rows, dropped, rejects = training_rows(job, source.prompter)
+    steps = settings.steps or math.ceil(settings.epochs * len(rows) / settings.batch_size)
+    prompts, longest = [prompt for prompt, _ in rows], max(len(target) for _, target in rows)
+    settings = edited(settings, {"examples_per_pass": training.micro_batch(job, source, prompts, longest)})
+    records = _train(job, source, rows, dropped, sft_config(settings, steps, shared))
+    if ranks.own():
+        return {}
+    REJECTS.write(job.out, rejects)
+    source.checkpoints["sft"] = Checkpoint(job.out / "model", None, job.params.tuning.vision)
+    gc.collect()  # the trainer's memory is needed for the probe
+    return {
+        "steps": steps,
+        "examples": len(rows),
+        "rejected": len(rejects),
+        "loss": fmean(record["loss"] for record in records[-10:]),
+        "format_rate": _format_rate(source, rows),
+    }
+
+
+def _train(
+    job: Job[SftParams], source: ModelSource, rows: list[Row], dropped: list[bool], args: SFTConfig
+) -> list[Record]:
+    checkpoints = Checkpoints(job)
+    size, tuning = job.params.sft.batch_size, job.params.tuning
+    order = training.schedule(len(rows), args.max_steps, size, args.seed)
+
+    def describe(step: int) -> Record:
+        batch = order[(step - 1) * size : step * size]
+        return {"skip_rate": fmean(dropped[i] for i in batch), "mean_tokens": fmean(len(rows[i][1]) for i in batch)}
+
+    model, remaining = weights.trainable_model(source, "base", tuning, args.seed), order[checkpoints.step * size :]
+    if source.prompter.family:
+        packed = source.packed(model, train_vision=tuning.vision)
+        if training.shards(job):
+            weights.shard(packed)
+        trainer = PackedSftTrainer(model, packed, source.prompter, rows, remaining, args)
+    else:
+        trainer = stock_sft_trainer(model, source.prompter, rows, remaining, args)
+    training.train_and_save(trainer, source, checkpoints, describe)
+    return checkpoints.records["steps"]
+
+
+def sft_config(settings: Sft, steps: int, shared: dict[str, Any]) -> SFTConfig:
+    micro_batch, accumulated = training.split_batch(settings.batch_size, settings.examples_per_pass)
+    ours = {
+        "max_steps": steps,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": accumulated,
+        "learning_rate": settings.learning_rate,
+        "lr_scheduler_type": "cosine",
+        "warmup_steps": steps // 10,
+        "max_length": None,
+        "completion_only_loss": True,
+        "train_sampling_strategy": "sequential",
+    }
+    return SFTConfig(**shared | ours | settings.trl.model_dump(exclude_none=True))
+
+
+def training_rows(job: Job[SftParams], prompter: Prompter) -> tuple[list[Row], list[bool], list[Record]]:
+    """The prompt and target of each example, whether it is a skip, and the examples that are too long."""
+    limit = min(job.params.sft.max_tokens, prompter.context)
+    examples = {example.example_id: example for example in training_examples(job)}
+    wording = wording_of(job)
+    rows, dropped, rejects = [], [], []
+    for record in CORPUS.read(job.inputs["corpus"]):
+        example = examples[record["example_id"]]
+        prompt = prompter.prompt(example, wording)
+        completion = write_completion(record["thought"], answer_in_frame(example.kind, example.answer, prompt.frame))
+        prompter.refuse_control_tokens(completion, example)
+        target = prompter.target(completion)
+        if (length := len(prompt.ids) + len(target)) > limit:
+            rejects.append({"source_row": example.example_id, "reason": f"{length} tokens, over the limit of {limit}"})
+        else:
+            rows.append((prompt, target))
+            dropped.append(record["dropped"])
+    if rejects:
+        message = (
+            f"{len(rejects)} of {len(rejects) + len(rows)} examples are over {limit} tokens and stay out of SFT, "
+            "which tilts it towards skips. Raise `sft.max_tokens` or lower `image.max_pixels`."
+        )
+        if len(rejects) > len(rows):
+            raise TonError(message)
+        job.warn(message)
+    return rows, dropped, rejects
+
+
+def _format_rate(source: ModelSource, rows: list[Row]) -> float:
+    """How often the saved model is well-formed, decoding greedily on a few of its training prompts."""
+    engine, prompter = local_engine(source, "sft"), source.prompter
+    probes = rows[:: max(1, len(rows) // PROBES)][:PROBES]
+    room = 2 * max(len(target) for _, target in rows)
+    generations = engine.generate([Request(prompt) for prompt, _ in probes], room, 0)
+    return fmean(read_completion(prompter.decode(generation.ids)).format_ok for generation in generations)

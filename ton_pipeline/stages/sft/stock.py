@@ -1,0 +1,18 @@
+"""Stock TRL's trainer: the path for models without a fast one, and the yardstick for those with one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trl import SFTConfig, SFTTrainer
+
+from ton_pipeline.engines.prompter import Prompter
+from ton_pipeline.modeling.packing import Row
+from ton_pipeline.stages.common.stock import lazy_dataset, opened_images
+
+
+def stock_sft_trainer(model: Any, prompter: Prompter, rows: Sequence[Row], order: list[int], args: SFTConfig) -> Any:
+    def columns(row: int) -> dict[str, Any]:
+        prompt, target = rows[row]
+        return {"prompt": prompt.text, "completion": prompter.tokenizer.decode(target), "images": opened_images(prompt)}
+
+    return SFTTrainer(model, args, train_dataset=lazy_dataset(order, columns), processing_class=prompter.processor)

@@ -1,0 +1,139 @@
+"""Reverse thinking: the base model sees the image, the question and the answer, and writes the thought between."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+
+from ton_pipeline.answers.prompts import template
+from ton_pipeline.answers.scoring import Scorer
+from ton_pipeline.engines.loading import ModelSource
+from ton_pipeline.engines.opening import RequestLimits, open_engine
+from ton_pipeline.engines.prompter import Prompter
+from ton_pipeline.engines.teacher import Failed, TeacherEngine
+from ton_pipeline.errors import TonError
+from ton_pipeline.example import Example
+from ton_pipeline.hashing import digest, seed_of
+from ton_pipeline.modeling.sequences import Engine, Prompt, Request
+from ton_pipeline.runtime.job import Job, Metrics
+from ton_pipeline.runtime.params import edited
+from ton_pipeline.runtime.store.files import read_json, write_json
+from ton_pipeline.runtime.store.tables import Record
+from ton_pipeline.runtime.workers.shards import Compute, in_shards
+from ton_pipeline.stages.common.completing import prompt_key
+from ton_pipeline.stages.common.context import answer_tokens
+from ton_pipeline.stages.common.model import model_of
+from ton_pipeline.stages.dataset.examples import training_examples
+from ton_pipeline.stages.dataset.tables import REJECTS
+from ton_pipeline.stages.thoughts.keys import Thoughts
+from ton_pipeline.stages.thoughts.quality import fault_of
+from ton_pipeline.stages.thoughts.stage import SHARD, THOUGHTS, ThoughtsParams
+from ton_pipeline.stages.thoughts.verifying import leads_to_answer
+
+LARGE_LOSS = 0.1
+"""Above this share of examples without a thought, the run warns."""
+FEW_FAILURES, PATIENT_RUNS = 0.02, 3
+"""Where a teacher failed to reply on a larger share, the stage stops to ask again, until that many runs have tried."""
+Task = tuple[Example, Prompt]
+
+
+def run(job: Job[ThoughtsParams]) -> Metrics:
+    settings, source, examples = job.params.thoughts, model_of(job), training_examples(job)
+    engine = "server" if settings.teacher else str(source.engine)
+    results = {example.example_id: _own_thought(example, source.prompter) for example in examples if example.thought}
+    results |= _write_missing(job, source, engine, [example for example in examples if not example.thought])
+
+    records = [{"example_id": example.example_id, **results[example.example_id]} for example in examples]
+    kept = [record for record in records if not record["fault"]]
+    rejects = [{"source_row": r["example_id"], "reason": f"thought {r['fault']}"} for r in records if r["fault"]]
+    causes = Counter(record["fault"] for record in records if record["fault"])
+    loss = (
+        f"{len(rejects)} of {len(records)} examples got no usable thought "
+        f"({', '.join(f'{cause}: {count}' for cause, count in causes.most_common())}). "
+        "Raise `thoughts.max_tokens` for truncated ones, or `thoughts.attempts`"
+    )
+    if not kept or len(rejects) > settings.max_rejected * len(records):
+        raise TonError(f"{loss} or `thoughts.max_rejected`.")
+    if len(rejects) > LARGE_LOSS * len(records):
+        job.warn(f"{loss}. The table `rejects` lists them, and they stay out of SFT.")
+    THOUGHTS.write(job.out, kept)
+    REJECTS.write(job.out, rejects)
+    generated = sum(record["origin"] == "reverse" for record in kept)
+    return {"thoughts": len(kept), "by_reverse_thinking": generated, "rejected": len(rejects), "engine": engine}
+
+
+def reverse_think(
+    engine: Engine, prompter: Prompter, tasks: Sequence[Task], settings: Thoughts, scorer: Scorer | None = None
+) -> list[Record]:
+    """A thought for each task, or the fault of its last attempt. With `scorer`, each must lead to its answer."""
+    results: dict[int, Record] = {}
+    pending = list(range(len(tasks)))
+    for attempt in range(settings.attempts if settings.temperature else 1):
+        seeds = [seed_of(settings.seed, tasks[index][0].example_id, attempt) for index in pending]
+        requests = [Request(tasks[index][1], seed) for index, seed in zip(pending, seeds, strict=True)]
+        generations = engine.generate(requests, settings.max_tokens, settings.temperature)
+        for index, generation in zip(pending, generations, strict=True):
+            thought = prompter.decode(generation.ids).strip()
+            fault = fault_of(thought, tasks[index][0].answer, truncated=generation.truncated, control=prompter.control)
+            results[index] = {"thought": thought, "origin": "reverse", "fault": fault}
+            if isinstance(generation, Failed):
+                results[index] |= {"fault": generation.cause, "passing": generation.passing}
+        if scorer and (usable := [index for index in pending if not results[index]["fault"]]):
+            pairs = [(tasks[index][0], results[index]["thought"]) for index in usable]
+            for index, leads in zip(usable, leads_to_answer(engine, prompter, scorer, pairs), strict=True):
+                results[index]["fault"] = None if leads else "does not lead to the answer"
+        if not (pending := [index for index in pending if results[index]["fault"]]):
+            break
+    return [results[index] for index in range(len(tasks))]
+
+
+def _own_thought(example: Example, prompter: Prompter) -> Record:
+    assert example.thought is not None
+    fault = "holds a tag" if prompter.control.search(example.thought) else None
+    return {"thought": example.thought, "origin": "source", "fault": fault}
+
+
+def _write_missing(
+    job: Job[ThoughtsParams], source: ModelSource, engine: str, examples: list[Example]
+) -> dict[str, Record]:
+    settings, prompter = job.params.thoughts, source.prompter
+    wording = template(job.project, settings.template)
+    longest = settings.max_tokens + (answer_tokens(prompter, examples) if settings.verify and examples else 0)
+    results: dict[str, Record] = {}
+    tasks: dict[str, Task] = {}
+    for example in sorted(examples, key=lambda example: example.images):  # questions on one image share its prefill
+        prompt = prompter.prompt(example, wording)
+        if len(prompt.ids) + longest > prompter.context:
+            results[example.example_id] = {"fault": "has no room in the model's context"}
+        else:
+            tasks[digest(example.example_id, example.answer, example.kind, prompt_key(prompt))] = (example, prompt)
+    if not tasks:
+        return results
+    folder = job.project.cache / "thoughts" / digest(edited(job.params, {"thoughts.max_rejected": 0}).keyed())
+    start = functools.partial(_thinker, limits=RequestLimits.of((prompt for _, prompt in tasks.values()), longest))
+    written = in_shards(job, "thoughts", folder, tasks, start, SHARD[engine], lambda result: not result.get("passing"))
+    _wait_for_the_teacher(folder, [key for key in tasks if written[key].get("passing")], len(tasks))
+    return results | {example.example_id: written[key] for key, (example, _) in tasks.items()}
+
+
+def _wait_for_the_teacher(folder: Path, failed: list[str], asked: int) -> None:
+    """A stored output is final, and training would start from it. So a server's bad hour must not reach the store."""
+    runs = Counter(read_json(folder / "failures", {})) + Counter(failed)
+    write_json(folder / "failures", runs)
+    if sum(runs[key] < PATIENT_RUNS for key in failed) > FEW_FAILURES * asked:
+        raise TonError(
+            f"The teacher gave an error or an empty reply for {len(failed)} of {asked} examples. Run again to ask for "
+            f"just those. An example that fails in {PATIENT_RUNS} runs is rejected."
+        )
+
+
+@contextmanager
+def _thinker(job: Job[ThoughtsParams], limits: RequestLimits) -> Iterator[Compute]:
+    settings, scoring, source = job.params.thoughts, job.params.scoring, model_of(job.quiet())
+    opening: AbstractContextManager[Engine] = open_engine(source, job.placement, "base", limits)
+    if settings.teacher:
+        opening = nullcontext(TeacherEngine(job.placement.server, settings.teacher, source.prompter))
+    scorer = Scorer(job.project, scoring.tolerance) if scoring else None
+    with opening as engine:
+        yield lambda tasks: reverse_think(engine, source.prompter, tasks, settings, scorer)

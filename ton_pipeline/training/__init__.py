@@ -1,1 +1,0 @@
-"""The sft and grpo stages, over TRL's trainers."""
