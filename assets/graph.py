@@ -28,9 +28,9 @@ def build_definitions(plan: Plan, run: Run | None = None) -> dg.Definitions:
         for place, node in enumerate(plan.all_nodes())
     ]
     assets += [_report_asset(plan, name, names[f"{name}/report"]) for name in plan.reports]
-    broken = [_broken_spec(name, message) for name, message in plan.broken.items()]
     return dg.Definitions(
-        assets=[*assets, *broken, _warehouse_asset(plan)], executor=executor_of(plan, is_pinned=run is not None)
+        assets=[*assets, *_broken_specs(plan.broken), _warehouse_asset(plan)],
+        executor=executor_of(plan, is_pinned=run is not None),
     )
 
 
@@ -116,13 +116,12 @@ def _scores(nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if node.stage.name == "scores"]
 
 
-def _broken_spec(name: str, message: str) -> dg.AssetSpec:
-    """It cannot be materialized, so "Materialize all" runs the other experiments."""
-    return dg.AssetSpec(
-        [
-            identifier(name),
-            f"BROKEN_FILE_{identifier(name)}_{digest(name)[:4] if identifier(name) != name else 'yaml'}",
-        ],
-        description=f"⛔ {previews.escape(message)}",
-        group_name=identifier(name),
-    )
+def _broken_specs(broken: dict[str, str]) -> Iterator[dg.AssetSpec]:
+    """Each shows in its experiment's group, and in one whose name is seen while all groups are collapsed.
+
+    They cannot be materialized, so "Materialize all" runs the other experiments.
+    """
+    for name, unique in step_names(list(broken)).items():
+        description = previews.escape(broken[name])
+        yield dg.AssetSpec([unique, "BROKEN_FILE"], description=description, group_name=identifier(name))
+        yield dg.AssetSpec(["BROKEN_FILES", f"{unique}_yaml"], description=description, group_name="BROKEN_FILES")

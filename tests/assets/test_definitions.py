@@ -29,7 +29,7 @@ def test_every_recipe_loads_with_descriptions_beside_a_broken_file(project):
     dg.Definitions.validate_loadable(definitions)
     specs = definitions.resolve_all_asset_specs()
     assert all(spec.description for spec in specs)
-    assert {dg.AssetKey(["broken", "BROKEN_FILE_broken_yaml"]), dg.AssetKey(["smoke", "ton", "grpo"])} < {
+    assert {dg.AssetKey(["BROKEN_FILES", "broken_yaml"]), dg.AssetKey(["smoke", "ton", "grpo"])} < {
         spec.key for spec in specs
     }
 

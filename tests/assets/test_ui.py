@@ -13,6 +13,7 @@ import requests
 
 from tests.helpers import TON, not_fresh, sql, tiny_experiment, ton, write_experiment
 from tests.runtime.workers.killing import assert_gone
+from ton_assets.executor import PINNED
 from ton_pipeline import machine
 
 VLLM = os.environ.get("TON_VLLM_PYTHON") or (machine.has("vllm") and sys.executable)
@@ -65,7 +66,8 @@ class Ui:
         ]
 
     def launch(self, assets):
-        return self.ask(LAUNCH, keys=[{"path": asset.split("/")} for asset in assets])["launchRun"]["run"]["id"]
+        keys = [{"path": asset.split("/")} for asset in assets]
+        return wait_for(lambda: self.ask(LAUNCH, keys=keys)["launchRun"].get("run"))["id"]  # it may be reloading
 
     def ended(self, run):
         def found():
@@ -75,12 +77,13 @@ class Ui:
         return wait_for(found)
 
 
-def marked(project):
+def marked(project, *variables):
     """Every process that has come from the UI, also one that has lost its parent."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            found += [process] * (process.environ().get("TON_TEST_UI") == str(project.root))
+            own = process.environ()
+            found += [process] * bool(own.get("TON_TEST_UI") == str(project.root) and all(map(own.get, variables)))
     return found
 
 
@@ -106,7 +109,7 @@ def test_editing_running_reverting_and_repairing(project, finished):
     write_experiment(project, "model: ~models/x\ndataset: {path: ~data/t.csv}", "broken")
     with serving(project) as ui:
         assets = ui.assets()
-        assert "there is no folder" in ui.description("broken/BROKEN_FILE_broken_yaml")
+        assert "there is no folder" in ui.description("broken/BROKEN_FILE")
         assert sorted(assets["refused/two/seed-1/sft"]["kinds"]) == ["seed-1", "two"]
         own = [name for name, node in assets.items() if node["groupName"] == "exp"]
         run = ui.ended(ui.launch([*own, "refused/dataset", "refused/ton/sft"]))
@@ -155,11 +158,11 @@ def test_a_cancelled_run_leaves_no_process_and_the_next_one_finishes(project, ti
     with serving(project) as ui:
         run = ui.launch(["exp/dataset", "exp/ton/grpo"])
         wait_for(sampled.exists)
-        working = [process for process in marked(project) if process.environ().get("TON_PINNED_RUN")]
+        working = marked(project, PINNED)
         assert int(wait_for(sampled.read_text)) in {process.pid for process in working}
         ui.ask("mutation($id: String!) { terminateRun(runId: $id) { __typename } }", id=run)
         assert ui.ended(run)["status"] == "CANCELED"
-        assert_gone([*working, *(each for each in marked(project) if each.environ().get("TON_PINNED_RUN"))])
+        assert_gone([*working, *marked(project, PINNED)])
         assert "grpo" in not_fresh(project)
 
         sampled.unlink()

@@ -25,6 +25,10 @@ class LastRun:
     pins_auto: bool = False
     """False in a record of release 0.1."""
 
+    @property
+    def model_folder(self) -> str | None:
+        return self.parameters["model"] if "model_files" in self.parameters else None
+
 
 @dataclass(frozen=True)
 class Owner:

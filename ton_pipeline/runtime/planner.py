@@ -104,8 +104,7 @@ def plan_project(
 def _nodes(project: Project, stages: Stages, experiment: Experiment, auto: Callable[[str], str] | None) -> list[Node]:
     nodes: dict[str, Node] = {}
     kept, weights = AutoValues(project, experiment.name), functools.cache(lambda folder: fingerprint(project, [folder]))
-    ran = (run.parameters for run in last_runs(project, experiment.name).values())
-    folders = {parameters["model"] for parameters in ran if "model_files" in parameters}
+    folders = {run.model_folder for run in last_runs(project, experiment.name).values() if run.model_folder}
 
     def add(scope: Scope, stage: Stage[Any]) -> Node | None:
         resolved: dict[str, str] = {}

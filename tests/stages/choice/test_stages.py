@@ -1,6 +1,6 @@
 import pytest
 
-from tests.helpers import not_fresh, plan, run, states, tiny_experiment, ton, write_experiment
+from tests.helpers import not_fresh, plan, run, states, tiny_experiment, write_experiment
 from ton_pipeline.errors import TonError
 
 
@@ -24,12 +24,6 @@ def test_an_edit_makes_only_what_it_reaches_stale(project, tiny):
         write_experiment(project, experiment | {section: experiment[section] | edit})
         assert not_fresh(project) == stale, edit
     assert states(project)["exp/ton/choice"].reason == "grpo.think_price 0.1 → 0.2"
-
-
-def test_a_trial_covers_both_stages_in_their_workers(project, tiny):
-    write_experiment(project, routed(project, tiny("smolvlm"), sft=None))
-    rows = [line.split() for line in ton(project, "run", "exp", "--trial", "--until", "choice").stdout.splitlines()]
-    assert [row[0] for row in rows[2:5] if float(row[2]) > 0] == [f"exp/ton/{s}" for s in ("grpo", "gains", "choice")]
 
 
 @pytest.mark.parametrize(

@@ -106,10 +106,14 @@ def test_a_trial_projects_each_stage_and_leaves_only_the_dataset(project, tiny):
     experiment = tiny_experiment(
         project, tiny("smolvlm"), sft=None, evaluate={"max_tokens": 8, "checkpoints": ["grpo"]}
     )
-    write_experiment(project, experiment | {"grpo": experiment["grpo"] | {"steps": 10**6}})
+    write_experiment(
+        project,
+        experiment
+        | {"grpo": experiment["grpo"] | {"steps": 10**6, "token_price": 0.01, "generations": 4, "max_tokens": 32}},
+    )
     output = ton(project, "run", "exp", "--trial").stdout
     rows = {line.split()[0]: list(map(float, line.split()[1:])) for line in output.splitlines() if line[:4] == "exp/"}
-    assert list(rows) == ["exp/ton/grpo", "exp/ton/predictions"]
+    assert list(rows) == [f"exp/ton/{stage}" for stage in ("grpo", "gains", "choice", "predictions")]
     assert rows["exp/ton/grpo"][0] > 0.1
     assert rows["exp/ton/grpo"][1] > 20 * rows["exp/ton/predictions"][1] > 0
     assert "The 3 test images of exp resolve a difference in accuracy of about 36 points" in output
