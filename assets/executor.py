@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import dagster as dg
+from dagster._core.executor import child_process_executor
 
 from ton_assets import previews
 from ton_assets.forkserver import PRELOADED
@@ -52,8 +53,11 @@ def pinned(plan: Plan, refused: dict[str, str]) -> Iterator[Run]:
 def executor_of(plan: Plan, *, is_pinned: bool) -> dg.ExecutorDefinition:
     @dg.executor(name="multiprocess")
     def executor(context: dg.InitExecutorContext) -> dg.Executor:
+        together = max(1, len(machine.gpus()))
+        # Dagster waits this long for each step in turn. Its own 20 ms take time from a CPU that is training.
+        child_process_executor.TICK = 0.5 / together
         config = {
-            "max_concurrent": max(1, len(machine.gpus())),
+            "max_concurrent": together,
             "retries": {"disabled": {}},
             "start_method": {"forkserver": {"preload_modules": PRELOADED}},
         }

@@ -7,15 +7,7 @@ from multiprocessing import forkserver
 
 from ton_pipeline.project import Project
 
-PRELOADED = [
-    "ton_assets.launch",
-    "dagster._core.storage.sqlite_storage",
-    "upath.core",
-    "pyarrow.compute",
-    "pandas",
-    "matplotlib.figure",
-]
-"""What each step would otherwise import for itself."""
+PRELOADED = ["ton_assets.preloaded"]
 
 
 def start_forkserver(project: Project) -> None:

@@ -22,7 +22,7 @@ from ton_pipeline.project import Project
 from ton_pipeline.runtime.job import Event
 from ton_pipeline.runtime.plan import Node, Plan
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 1
 TAG = ".dagster/ton_run"
 """Dagster's UI hides a tag that starts so."""
 INTERRUPTED = "It was interrupted."

@@ -9,6 +9,7 @@ from ton_pipeline.cli.progress import Display
 from ton_pipeline.cli.selection import experiment_name, nodes_of, select
 from ton_pipeline.cli.summary import summary
 from ton_pipeline.cli.understood import understood
+from ton_pipeline.importing import import_for_good
 from ton_pipeline.project import Project, recipes
 from ton_pipeline.results.publishing import publish
 from ton_pipeline.results.report.freshness import mark_reports, report_status
@@ -53,6 +54,7 @@ def run_experiment(project: Project, experiment: str, until: str | None, arms: l
     has_history = (project.state / "dagster").exists()
     if pending := [node for node in nodes if not (has_history and is_recorded(node, outputs))]:
         start_forkserver(project)
+        import_for_good(["ton_assets.launch"])
         from ton_assets.launch import launch
 
         with display:

@@ -20,7 +20,7 @@ from ton_pipeline.hashing import digest
 from ton_pipeline.runtime.job import Job
 from ton_pipeline.runtime.workers import devices, ray_cluster
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.2
 
 
 def supervise(job: Job[Any], variables: Mapping[str, str], finished: Callable[[], bool]) -> int | None:

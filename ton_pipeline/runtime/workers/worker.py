@@ -19,6 +19,7 @@ from dagster_pipes import (
 
 from ton_pipeline import machine
 from ton_pipeline.errors import TonError, advice_for
+from ton_pipeline.importing import import_for_good
 from ton_pipeline.runtime.job import Job, run_here
 from ton_pipeline.runtime.reporting import Reporter
 from ton_pipeline.runtime.workers import ray_cluster
@@ -49,6 +50,7 @@ def main() -> None:
         except TonError as error:
             pipes.report_custom_message({"error": str(error)})
     else:
+        import_for_good([f"{job.stage.package}.run"])
         work(variables)
     if _is_first():
         pipes.close()
