@@ -15,6 +15,7 @@ def start_forkserver(project: Project) -> None:
     log = project.state / "logs" / "steps.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     multiprocessing.set_forkserver_preload(PRELOADED)
+    os.environ["PYTHONSAFEPATH"] = "1"  # a user's file in the current folder must not hide a library
     sys.stderr.flush()
     terminal = os.dup(2)
     try:

@@ -73,7 +73,7 @@ def test_tabmwp(project, scale_down):
     limit = {"train": 4, "validation": 2, "test": 2}
     arms = scale_down("tabmwp", dataset | {"path": str(DATA / "tabmwp"), "limit": limit})
     run(project, "tabmwp")
-    assert scored_arms(project) == arms == {"routed", "always-think", "never-think"}
+    assert scored_arms(project) == arms - {"base"} == {"routed", "always-think", "never-think"}
 
 
 def test_every_routed_arm_trains_the_choice(project):

@@ -44,6 +44,7 @@ def test_run_goes_through_dagster_and_worker_processes(project, tiny):
 
 
 def test_the_dataset_needs_no_model_and_text_stays_text(project):
+    (project.root / "pandas.py").write_text("raise SystemExit")  # a user's file hides no library
     save_pictures(project.root, 1)
     write_csv(project.root / "t.csv", [("image", "question", "answer"), ("0.png", "=1+1 [red]\x1b[2J", "-3")])
     write_experiment(project, {"model": "not/there", "dataset": {"source": "table", "path": "t.csv"}})

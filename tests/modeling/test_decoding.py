@@ -1,7 +1,6 @@
 import json
 import shutil
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +14,8 @@ from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.engines.plain import PlainEngine
 from ton_pipeline.modeling import decoding, kv_cache
 from ton_pipeline.modeling.sequences import Request
+from ton_pipeline.stages.predictions.keys import Evaluate
+from ton_pipeline.stages.predictions.stage import PredictionsParams
 
 
 def prompts(source, folder):
@@ -99,9 +100,10 @@ def test_arranged_rows_never_overwrite_a_row_that_is_read(parents):
 def test_smolvlm_below_its_full_image_size_is_kept_from_vllm(project, tiny):
     source, events = model_source(project, tiny("smolvlm")), []
     source.prompter.config.vision_config.image_size = 512
-    source.job = replace(source.job, params=source.job.params | {"evaluate": {"engine": "vllm"}}, report=events.append)
+    source.params = PredictionsParams(**dict(source.params) | {"prompt": {}}, evaluate=Evaluate(engine="vllm"))
+    source.warn = events.append
     assert source.engine == "transformers"
-    assert "full size only" in events[0].text
+    assert "full size only" in events[0]
 
 
 def test_a_batch_is_split_to_fit_the_free_memory(project, tiny, monkeypatch):

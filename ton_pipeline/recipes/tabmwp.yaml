@@ -8,12 +8,13 @@ dataset:
   # It trains on the published validation problems, and their worked solutions are the thoughts.
   use: {train: validation, test: test}
   fractions: {validation: 0.12}
+  limit: {train: 640}
 
 corpus:
   dropout: 0.5
-sft: {steps: 150, batch_size: 8, learning_rate: 0.001}
+sft: {steps: 100, batch_size: 8, learning_rate: 0.001}
 grpo:
-  steps: 12
+  steps: 8
   prompts_per_step: 4
   prompts_per_pass: 2
   learning_rate: 0.00003
@@ -25,6 +26,6 @@ arms:
   routed:
     grpo: {token_price: 0.002}  # a thought of 100 tokens must gain 20 points of accuracy
     choice: {}
-    evaluate: {checkpoints: [base, grpo]}
   always-think: {corpus: {dropout: 0}, evaluate: {modes: [auto]}}
   never-think: {corpus: {dropout: 1}, evaluate: {modes: [auto]}}
+  base: {sft: null, grpo: null, evaluate: {checkpoints: [base], modes: [auto]}}
