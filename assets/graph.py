@@ -8,7 +8,7 @@ import dagster as dg
 
 from ton_assets import previews, steps
 from ton_assets.executor import Run, executor_of
-from ton_assets.names import WAREHOUSE, asset_key, identifier, report_key, step_names
+from ton_assets.names import WAREHOUSE, asset_key, identifier, identifiers, report_key, step_names
 from ton_pipeline.hashing import digest
 from ton_pipeline.results.publishing import publish
 from ton_pipeline.runtime.outputs import Outputs
@@ -21,7 +21,7 @@ REPORTS = "TON_REPORTS_ADDRESS"
 
 def build_definitions(plan: Plan, run: Run | None = None) -> dg.Definitions:
     """`run` is None in the code location, and the pinned run in the processes that execute one."""
-    names = step_names([*(node.asset for node in plan.all_nodes()), *(f"{name}/report" for name in plan.reports)])
+    names = step_names(plan)
     states = {} if run else state_notes(plan)
     assets = [
         _stage_asset(run, node, names[node.asset], states.get(node.asset, ""), priority=-place)
@@ -121,7 +121,7 @@ def _broken_specs(broken: dict[str, str]) -> Iterator[dg.AssetSpec]:
 
     They cannot be materialized, so "Materialize all" runs the other experiments.
     """
-    for name, unique in step_names(list(broken)).items():
+    for name, unique in identifiers(list(broken)).items():
         description = previews.escape(broken[name])
         yield dg.AssetSpec([unique, "BROKEN_FILE"], description=description, group_name=identifier(name))
         yield dg.AssetSpec(["BROKEN_FILES", f"{unique}_yaml"], description=description, group_name="BROKEN_FILES")

@@ -69,7 +69,7 @@ def _job(run: Run) -> ReconstructableJob:
 def launch(plan: Plan, nodes: list[Node], observer: Observer) -> None:
     """Raises with a line for each asset that failed. The assets that do not need it have still run."""
     reports = {node.experiment for node in nodes if node.stage.name == "scores"} & plan.reports.keys()
-    names = step_names([*(node.asset for node in plan.all_nodes()), *(f"{name}/report" for name in plan.reports)])
+    names = step_names(plan)
     assets, done = {step: asset for asset, step in names.items()}, threading.Event()
     # Dagster's own capture of standard output would take the progress bars with it.
     quiet = {

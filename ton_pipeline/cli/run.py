@@ -66,12 +66,12 @@ def run_experiment(project: Project, experiment: str, until: str | None, arms: l
     for asset in list(datasets) if until == "dataset" else ():
         explain(asset)
     print_table(_results(project, nodes))
+    mark_reports(inventory)
     for scored in dict.fromkeys(node.experiment for node in nodes if node.stage.name == "scores"):
         if scored not in inventory.plan.reports or report_status(inventory, scored).state != "fresh":
             from ton_pipeline.results.report.page import write_report
 
             write_report(project, scored)
-        mark_reports(inventory)
         display.console.print(f"Report: {project.report(scored)}", markup=False, highlight=False, soft_wrap=True)
         print("", *summary(inventory, scored), sep="\n", flush=True)
 

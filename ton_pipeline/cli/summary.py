@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ton_pipeline.results.report.findings import Findings, findings
 from ton_pipeline.runtime.inventory import Inventory
-from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.plan import Plan
 from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.stages.choice.stage import ChoiceParams
@@ -17,7 +16,7 @@ FORCED = {"think": " forced to think", "skip": " forced to skip", "direct": " as
 def summary(inventory: Inventory, experiment: str) -> list[str]:
     plan, found = inventory.plan, findings(inventory, experiment)
     own, baseline = found.judged, found.baseline
-    lines = [f"{experiment}, on {own['n']} {found.split} examples:", _result(own), *_budgets(plan, found)]
+    lines = [f"{experiment}, on {own['n']} {found.split} examples:", _result(own), *_budgets(inventory, found)]
     if found.awaited:
         lacking = f"There is no verdict, because there are no results of {' or '.join(found.awaited)} yet."
         return [*lines, lacking, f"Next: {_run(plan, found)}"]
@@ -46,9 +45,9 @@ def _result(way: Record, before: str = "", after: str = "") -> str:
     )
 
 
-def _budgets(plan: Plan, found: Findings) -> list[str]:
-    outputs, lines = Outputs(plan.project), []
-    for node in plan.all_nodes():
+def _budgets(inventory: Inventory, found: Findings) -> list[str]:
+    outputs, lines = inventory.outputs, []
+    for node in inventory.plan.all_nodes():
         own = (node.experiment, node.arm) == (found.experiment, found.arm)
         budget = node.params.grpo.token_budget if isinstance(node.params, ChoiceParams) else None
         if own and budget and (artifact := outputs.find(node)):

@@ -26,13 +26,9 @@ class Garbage:
     def remove(self, confirmed: Collection[Path]) -> None:
         for path in (path for paths in self.unused.values() for path in paths if path in confirmed):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-        project, owners = (
-            self._plan.project,
-            {path.stem: self._inventory.owners[path.stem] for path in self._places if path.exists()},
-        )
-        write_owners(
-            project, {key: [o for o in its if o.experiment not in self._forgotten] for key, its in owners.items()}
-        )
+        left = {path.stem: self._inventory.owners[path.stem] for path in self._places if path.exists()}
+        owners = {key: [each for each in its if each.experiment not in self._forgotten] for key, its in left.items()}
+        write_owners(self._plan.project, owners)
 
     def _protecting(self) -> dict[str, str]:
         """Until an experiment's first stage is stored, nothing shows that its data is where the file says."""

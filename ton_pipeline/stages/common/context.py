@@ -78,5 +78,5 @@ def _refuse_a_small_disk(source: ModelSource, method: str) -> None:
 
 
 def answer_tokens(prompter: Prompter, examples: list[Example]) -> int:
-    """RequestLimits for a reply that is only an answer."""
+    """Room for a reply that is only an answer."""
     return 8 + len(prompter.encode(max((each for example in examples for each in accepted(example.answer)), key=len)))
