@@ -3,6 +3,7 @@ import os
 import shutil
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from ton_pipeline import machine
@@ -22,11 +23,41 @@ def project(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
+def once(tmp_path_factory):
+    """Makes a folder once for all workers, from its name and a function that fills it."""
+    own = tmp_path_factory.getbasetemp()
+    root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def made(name, fill):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / f"{name}.done").exists():
+                shutil.rmtree(root / name, ignore_errors=True)
+                fill(root / name)
+                (root / f"{name}.done").touch()
+        return root / name
+
+    return made
+
+
+@pytest.fixture(scope="session")
+def tiny(once):
     """A function from a family's name to the folder of its tiny model."""
     from tests.tiny_models import builder
 
-    return builder(tmp_path_factory.mktemp("models"))
+    return builder(once)
+
+
+@pytest.fixture(scope="session")
+def exported(once, tiny):
+    """A function from `one` or `mixed`, for the kinds of answer, to a trained project and its export."""
+    from tests.results.export.exports import train
+
+    def of(kinds):
+        family = "smolvlm" if kinds == "one" else "qwen2_5_vl"
+        root = once(f"exported-{kinds}", lambda root: train(root, tiny(family), mixed=kinds == "mixed"))
+        return Project(root / "project"), root / "elsewhere"
+
+    return of
 
 
 @pytest.fixture(scope="session")

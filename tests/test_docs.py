@@ -1,16 +1,26 @@
+import io
 import re
 import runpy
+import shlex
+import shutil
 
+import pandas as pd
 import pytest
 import yaml
+from typer.testing import CliRunner
 
-from tests.helpers import ROOT, nodes, run, sql, write_experiment
+from tests.helpers import ROOT, nodes, run, sql, ton, write_csv, write_experiment
+from ton_pipeline.cli.app import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(language):
-    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+# These would run for long or until stopped, so here their command lines get only as far as the call.
+ENDLESS = ["ton_assets.ui.serve", "ton_pipeline.cli.bench.run_bench", "ton_pipeline.cli.trial.run_trial", "os.execve"]
+
+
+def blocks(language, pages=PAGES):
+    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
 
 
 def test_the_reference_is_current():
@@ -32,6 +42,49 @@ def test_the_yaml_is_an_experiment(project, block):
         project, content if "parts" in content else {"model": "a/b", "dataset": {"source": "scenes"}} | content
     )
     assert nodes(project)
+
+
+def ton_commands(page):
+    lines = (line for block in blocks("sh", [page]) for line in block.replace("\\\n", "").splitlines())
+    commands = (shlex.split(line, comments=True) for line in lines)
+    return [words[words.index("ton") + 1 :] for words in commands if "ton" in words]
+
+
+def test_the_commands_run(project, tiny, monkeypatch, capsys):
+    """In the tutorial's project, with a tiny model. Its experiment stands in for every other."""
+    tutorial, called = ROOT / "docs/tutorial.md", []
+    monkeypatch.chdir(project.root)
+    for name in ENDLESS:
+        monkeypatch.setattr(name, lambda *_, name=name, **__: called.append(name))
+    monkeypatch.setattr("ton_pipeline.cli.serve.socket.create_server", lambda _: io.StringIO())
+    monkeypatch.setattr("ton_pipeline.cli.run.start_forkserver", lambda _: None)
+    exec(blocks("py", [tutorial])[0], {})
+    shutil.copy("new/75.png", "receipt.png")
+    write_csv(project.root / "table.csv", [("image", "question"), ("receipt.png", "What is the total?")])
+    experiment = yaml.safe_load(blocks("yaml", [tutorial])[0]) | {"model": str(tiny("talking")), "precision": "float32"}
+    experiment["image"]["max_pixels"], experiment["sft"]["steps"], experiment["grpo"]["min_format_rate"] = 4096, 1, 0
+    experiment["dataset"]["limit"] = {"train": 8, "validation": 2, "test": 2}
+    write_experiment(project, experiment, "shapes")
+    run(project, "shapes")
+    ton(project, "run", "shapes")  # records the outputs in Dagster, so that no later run starts it in this process
+
+    for page in dict.fromkeys([tutorial, *PAGES]):
+        for words in ton_commands(page):
+            if words[0] in ("run", "estimate", "export", "report"):
+                words[1] = "shapes"
+            if words[0] == "export":
+                shutil.rmtree(words[2], ignore_errors=True)
+            for flag in {"--out", "--project"} & set(words):
+                words[words.index(flag) + 1] = (
+                    "." if flag == "--project" else f"{page.stem}-{words[words.index(flag) + 1]}"
+                )
+            done = CliRunner().invoke(app, words, catch_exceptions=False)
+            assert done.exit_code == 0, (page.name, words, done.output)
+    assert set(called) == set(ENDLESS)
+    assert len(pd.read_csv("tutorial-answers.csv").completion.dropna()) == 6
+    capsys.readouterr()
+    exec(blocks("py", [ROOT / "docs/shipping.md"])[-1], {})
+    assert "receipt.png" in capsys.readouterr().out
 
 
 def test_links_lead_somewhere():

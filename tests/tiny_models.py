@@ -18,10 +18,11 @@ TEXT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num
 VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-def builder(root):
-    @functools.cache
+def builder(once):
     def build(family):
-        folder = root / family
+        return once(family, functools.partial(make, family))
+
+    def make(family, folder):
         if family == "talking":
             return _talking(shutil.copytree(build("qwen2_5_vl"), folder))
         if family == "wide":  # vLLM has no kernels for narrower heads

@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from ton_pipeline.answers.completion import Completion
     from ton_pipeline.errors import TonError
     from ton_pipeline.example import Example
-    from ton_pipeline.results.export.model import Model, Reply
+    from ton_pipeline.results.export.model import Model
+    from ton_pipeline.results.export.predicting import Reply
     from ton_pipeline.stages.dataset.rows import Row
 
 __all__ = ["Completion", "Example", "Model", "Reply", "Row", "TonError"]
@@ -18,7 +19,7 @@ _HOMES = {
     "Completion": "answers.completion",
     "Example": "example",
     "Model": "results.export.model",
-    "Reply": "results.export.model",
+    "Reply": "results.export.predicting",
     "Row": "stages.dataset.rows",
     "TonError": "errors",
 }

@@ -8,6 +8,7 @@ from ton_pipeline.runtime.inventory import Inventory
 BASELINE = {"arm": "routed", "mode": "think", "accuracy": 0.95, "mean_tokens": 50}
 OWN = BASELINE | {"mode": "auto", "n": 200, "accuracy": 0.94, "mean_tokens": 20, "skip_rate": 0.7, "margin": 0.05}
 OWN |= {"difference": -0.01, "difference_low": -0.03, "difference_high": 0.01, "verdict": "pass", "n_needed": None}
+OWN |= {"format_rate": 1}
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 import requests
 
 from tests.helpers import noisy_rewards, picture, run, sql, tiny_experiment, write_experiment
-from tests.results.export.test_shipping import evaluated, train, with_the_card
+from tests.results.export.exports import assert_served_as_evaluated, evaluated, served, train, with_the_card
 from ton_pipeline import machine
 from ton_pipeline.modeling import losses
 from ton_pipeline.project import Project
@@ -104,7 +104,7 @@ def run_smolvlm_on_both(tmp_path, serve, engine, *stages):
     return project, embedded
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [pytest.param("vllm", marks=pytest.mark.ci), "server"])
 def test_thoughts_of_the_real_smolvlm_agree_with_the_embedded_engine(tmp_path, serve, engine):
     project, embedded = run_smolvlm_on_both(tmp_path, serve, engine, "thoughts")
     assert sql(project, "select count(*) > 1 from thoughts where origin = 'reverse'") == [(True,)]
@@ -162,5 +162,12 @@ def test_an_export_answers_in_vllm_as_it_was_evaluated(tmp_path, tiny, monkeypat
     project, folder = train(tmp_path, tiny("wide"))
     rows = [row for row in evaluated(project) if row[2] != "auto"]
     options = {"dtype": "float32", "enforce_eager": True, "max_model_len": 512, "gpu_memory_utilization": 0.3}
-    replies = with_the_card(PYTHON, folder, 1, rows, limit_mm_per_prompt={"image": 1, "video": 0}, **options)
+    replies = with_the_card(folder, 1, rows, PYTHON, limit_mm_per_prompt={"image": 1, "video": 0}, **options)
     assert replies == [row[3] for row in rows]
+
+
+def test_ton_serve_gives_the_evaluated_replies_through_vllm(tmp_path, tiny):
+    project, folder = train(tmp_path, tiny("wide"))
+    flags = ["--vllm-python", PYTHON, "--", "--enforce-eager", "--max-model-len=512", "--gpu-memory-utilization=0.3"]
+    with served(folder, *flags) as client:
+        assert_served_as_evaluated(client, project, folder.name, "reasoning")

@@ -9,6 +9,9 @@ commands:
   report: experiment --project
   export: experiment folder --arm --seed --project
   ask: folder images question --mode|auto|think|skip|dial --threshold --trust-remote-code --json --kind
+  predict: folder table --out --question --mode|auto|think|skip|dial --threshold --kind --batch-size --image-column
+    --question-column --image-root --sheet --encoding --trust-remote-code
+  serve: folder flags --port --engine|auto|vllm|transformers --vllm-python --trust-remote-code
   gc: --yes --project --forget
   bench: workloads --rounds --json
 python:
@@ -18,6 +21,7 @@ python:
   Reply: answer thought skipped p_skip completion tokens frame
   Row: images question answer thought? split? columns? kind? group? where? problem? options?
   Model.ask: self image question mode? threshold? kind?
+  Model.predict: self frame mode? threshold? kind? question? image_root? batch_size?
 keys:
   choice: examples
   corpus: dropout adaptive samples

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from tests.helpers import ROOT, tiny_experiment, write_experiment
+from tests.helpers import ROOT
 
 pytestmark = pytest.mark.slow
 PLATFORMS = {"linux": "x86_64-manylinux_2_35", "macos": "aarch64-apple-darwin"}
@@ -38,7 +38,8 @@ def assets_in_the_ui(ton, project):
             ui.terminate()
 
 
-def test_the_wheel_is_whole_and_runs_outside_the_checkout(project, tiny, tmp_path_factory):
+@pytest.mark.ci
+def test_the_wheel_is_whole_and_runs_smoke_outside_the_checkout(project, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("install")
     uv("build", "--quiet", "--out-dir", scratch)
     (wheel,) = scratch.glob("*.whl")
@@ -53,12 +54,12 @@ def test_the_wheel_is_whole_and_runs_outside_the_checkout(project, tiny, tmp_pat
     uv("venv", "--quiet", scratch / "venv")
     uv("pip", "install", "--quiet", "--no-compile-bytecode", "--python", scratch / "venv", wheel)
     ton = scratch / "venv/bin/ton"
-    write_experiment(project, tiny_experiment(project, tiny("smolvlm")))
-    assert "accuracy" in subprocess.check_output([ton, "run", "exp"], cwd=project.root, text=True)
-    assert project.report("exp").exists()
-    assert {"exp/ton/grpo", "warehouse"} < assets_in_the_ui(ton, project)
+    assert "accuracy" in subprocess.check_output([ton, "run", "smoke"], cwd=project.root, text=True)
+    assert project.report("smoke").exists()
+    assert {"smoke/ton/grpo", "warehouse"} < assets_in_the_ui(ton, project)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_the_dependencies_resolve(platform, python):

@@ -1,6 +1,7 @@
 """A project that any release wrote opens whole."""
 
 import tarfile
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,10 @@ import yaml
 
 import ton_pipeline
 from tests.helpers import not_fresh, run, sql, ton, write_experiment
+from tests.results.export.exports import bare_asker, evaluated, with_the_card
 from ton_pipeline import machine
 from ton_pipeline.cli.gc import collect
+from ton_pipeline.results.export.serving import server_for
 from ton_pipeline.results.publishing import publish
 from ton_pipeline.results.warehouse.query import query
 from ton_pipeline.runtime.store.artifacts import FORMAT, FORMAT_FILE
@@ -51,6 +54,21 @@ def test_its_checkpoints_and_its_export_answer_as_they_did(stored):
     model = ton_pipeline.Model(stored.root / "export")
     replies = [model.ask(image_path(stored, image), question, mode) for image, question, mode, _ in before]
     assert [reply.completion for reply in replies] == [row[-1] for row in before] != []
+
+
+def test_the_program_in_its_card_answers_as_it_did(stored):
+    rows = [row for row in evaluated(stored) if row[2] != "auto"][:4]
+    assert with_the_card(stored.root / "export", 0, rows) == [row[3] for row in rows] != []
+
+
+def test_its_export_is_served_with_bare_questions_and_left_as_it_is(stored, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(stored.root))
+    before = {file: file.read_bytes() for file in (stored.root / "export").iterdir()}
+    server = server_for(stored.root / "export", "transformers", 8000, None)
+    ask = bare_asker(server.working_folder / server.name)
+    rows = [row for row in evaluated(stored) if row[2] == "auto"]
+    assert [ask(image, question) for image, question, *_ in rows] == [row[3] for row in rows] != []
+    assert {file: file.read_bytes() for file in (stored.root / "export").iterdir()} == before
 
 
 def test_a_newer_store_is_refused_by_name_and_left_alone(stored):

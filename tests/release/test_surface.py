@@ -37,9 +37,10 @@ def keys():
 def python():
     """A `?` marks an argument that has a default."""
     public = {name: getattr(ton_pipeline, name) for name in ton_pipeline.__all__ if name != "TonError"}
+    methods = {f"Model.{name}": each for name, each in vars(ton_pipeline.Model).items() if name[0] != "_"}
     return {
         name: [p.name + "?" * (p.default is not p.empty) for p in inspect.signature(each).parameters.values()]
-        for name, each in (public | {"Model.ask": ton_pipeline.Model.ask}).items()
+        for name, each in (public | methods).items()
     }
 
 

@@ -36,6 +36,19 @@ class Mode(StrEnum):
     dial = "dial"
 
 
+class Engine(StrEnum):
+    auto = "auto"
+    vllm = "vllm"
+    transformers = "transformers"
+
+
+Export = Annotated[Path, typer.Argument(help="A folder that `ton export` wrote.", exists=True, file_okay=False)]
+ModeOption = Annotated[Mode, typer.Option(help="`dial` skips where p_skip is above the threshold.")]
+Threshold = Annotated[float | None, typer.Option(min=0, max=1, help="By default the export's.")]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
+Kind = Annotated[str | None, typer.Option(help="The kind of answer. By default the question shows it.")]
+
+
 def _project(context: typer.Context, folder: Path | None) -> Project:
     """`--project` may stand before the command or after it."""
     return Project((folder or context.obj or Path()).resolve())
@@ -177,19 +190,64 @@ def export(
 
 @app.command()
 def ask(
-    folder: Annotated[Path, typer.Argument(help="An export.", exists=True, file_okay=False)],
+    folder: Export,
     images: Annotated[list[Path], typer.Argument(exists=True, dir_okay=False)],
     question: str,
-    mode: Annotated[Mode, typer.Option(help="`dial` skips where p_skip is above the threshold.")] = Mode.auto,
-    threshold: Annotated[float | None, typer.Option(min=0, max=1, help="By default the export's.")] = None,
-    trust: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    mode: ModeOption = Mode.auto,
+    threshold: Threshold = None,
+    trust: Trust = False,
     as_json: AsJson = False,
-    kind: Annotated[str | None, typer.Option(help="Of the answer. By default the question shows it.")] = None,
+    kind: Kind = None,
 ) -> None:
-    """Ask an exported model about an image, and see whether it thought."""
+    """Ask an exported model one question about one or more images, and see whether it thought."""
     from ton_pipeline.cli.export import ask_model
 
     ask_model(folder, images, question, mode.value, threshold, kind, trust=trust, as_json=as_json)
+
+
+@app.command()
+def predict(
+    folder: Export,
+    table: Annotated[Path, typer.Argument(help="A table of images and questions, or a folder of images.", exists=True)],
+    out: Annotated[Path, typer.Option(help="A new .csv, .jsonl or .parquet file.", dir_okay=False)],
+    question: Annotated[str | None, typer.Option(help="One question for every row.")] = None,
+    mode: ModeOption = Mode.auto,
+    threshold: Threshold = None,
+    kind: Kind = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Lower it if memory runs out.")] = 64,
+    image_column: Annotated[str | None, typer.Option(help="By default it is found by its name.")] = None,
+    question_column: Annotated[str | None, typer.Option(help="By default it is found by its name.")] = None,
+    image_root: Annotated[str | None, typer.Option(help="Where image paths start. By default at the table.")] = None,
+    sheet: Annotated[str | None, typer.Option(help="The worksheet, where several have data.")] = None,
+    encoding: Annotated[str, typer.Option(help="The encoding of a text file.")] = "utf-8-sig",
+    trust: Trust = False,
+) -> None:
+    """Answer every row of a table, or every image of a folder. After an interruption, run it again to go on."""
+    os.environ.update(machine.QUIET)
+    from ton_pipeline.cli.predict import Asking, predict_table
+    from ton_pipeline.stages.dataset.keys import Table
+
+    columns = {role: name for role, name in {"image": image_column, "question": question_column}.items() if name}
+    reading = {"columns": columns, "question": question, "image_root": image_root, "sheet": sheet, "encoding": encoding}
+    options = Table.model_validate(reading | {"path": str(table)})
+    predict_table(folder, options, out, Asking(mode.value, threshold, kind, batch_size, trust))
+
+
+@app.command()
+def serve(
+    folder: Export,
+    flags: Annotated[list[str] | None, typer.Argument(help="After `--`, more flags for the server itself.")] = None,
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    engine: Annotated[Engine, typer.Option(help="`auto` is vLLM where it is installed, with a GPU.")] = Engine.auto,
+    vllm_python: Annotated[
+        Path | None, typer.Option(help="The interpreter of another environment that has vLLM.", exists=True)
+    ] = None,
+    trust: Trust = False,
+) -> None:
+    """Serve an exported model on 127.0.0.1, with vLLM's or transformers' OpenAI-compatible server."""
+    from ton_pipeline.cli.serve import serve as start
+
+    start(folder, engine.value, port, vllm_python, flags or [], trust=trust)
 
 
 @app.command()

@@ -2,9 +2,11 @@
 
 import json
 import os
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
+from ton_pipeline import machine
 from ton_pipeline.cli.printing import printable
 from ton_pipeline.cli.selection import experiment_name, nodes_of, select
 from ton_pipeline.errors import TonError, suggest
@@ -16,8 +18,6 @@ from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.plan import Node, Plan
 from ton_pipeline.runtime.planner import plan_project
 from ton_pipeline.stages import STAGES
-
-QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
 def show_report(project: Project, experiment: str) -> None:
@@ -44,11 +44,17 @@ def export_arm(project: Project, experiment: str, folder: Path, arm: str | None,
         raise TonError(f"{scores.asset} is stale or missing. `ton run {experiment} --arm {arm}` makes it.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise TonError(f"{folder} exists already. Name a new folder, or an empty one.")
-    os.environ.update(QUIET)
+    os.environ.update(machine.QUIET)
     from ton_pipeline.results.export.writing import export
 
-    export(publish(project), scores.parents["predictions"], folder.resolve())
-    print(f"Wrote {folder}. Its README.md says how to load it.")
+    misjudged = export(publish(project), scores.parents["predictions"], folder.resolve())
+    print(f"Wrote {folder}. `ton predict` and `ton serve` take it, and its README.md says how else to load it.")
+    if misjudged:
+        print(
+            f"Warning: for {misjudged:.1%} of your examples the question does not show its kind of answer, so the "
+            "export would word its instruction otherwise than in training. Pass `kind` with such questions.",
+            file=sys.stderr,
+        )
 
 
 def ask_model(
@@ -62,7 +68,7 @@ def ask_model(
     trust: bool,
     as_json: bool,
 ) -> None:
-    os.environ.update(QUIET)
+    os.environ.update(machine.QUIET)
     from ton_pipeline.results.export.model import Model
 
     reply = Model(folder, trust_remote_code=trust).ask([*images], question, mode, threshold, kind)

@@ -14,6 +14,7 @@ from rich.cells import cell_len, chop_cells
 
 from ton_pipeline.errors import TonError
 from ton_pipeline.project import Project
+from ton_pipeline.results.spreadsheets import inert
 from ton_pipeline.results.warehouse.query import Result, query
 
 CELL_WIDTH = 70
@@ -45,7 +46,7 @@ def print_out_of_date(project: Project) -> None:
 
 
 def print_csv(result: Result) -> None:
-    csv.writer(sys.stdout, lineterminator="\n").writerows(map(_inert, row) for row in [result.columns, *result.rows])
+    csv.writer(sys.stdout, lineterminator="\n").writerows(map(inert, row) for row in [result.columns, *result.rows])
 
 
 def print_json(result: Result) -> None:
@@ -62,12 +63,6 @@ def _cell(value: Any) -> str:
 def printable(text: str) -> str:
     """Control characters are spelled out, so that they cannot steer the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
-
-
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    formula = isinstance(value, str) and re.match(r"\s*[=+@-]", value) and not re.fullmatch(r"[+-]?\d*\.?\d*", value)
-    return f"'{value}" if formula else value
 
 
 def _jsonable(value: Any) -> Any:

@@ -4,6 +4,7 @@ import os
 import shlex
 from pathlib import Path
 
+from ton_pipeline.results.report.advice import advice
 from ton_pipeline.results.report.findings import Findings, findings
 from ton_pipeline.runtime.inventory import Inventory
 from ton_pipeline.runtime.plan import Plan
@@ -11,29 +12,29 @@ from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.stages.choice.stage import ChoiceParams
 
 FORCED = {"think": " forced to think", "skip": " forced to skip", "direct": " asked directly"}
+VERDICTS = {
+    "pass": "The interval rules out",
+    "fail": "The whole interval is worse than",
+    "inconclusive": "The interval neither shows nor rules out",
+}
 
 
 def summary(inventory: Inventory, experiment: str) -> list[str]:
     plan, found = inventory.plan, findings(inventory, experiment)
     own, baseline = found.judged, found.baseline
     lines = [f"{experiment}, on {own['n']} {found.split} examples:", _result(own), *_budgets(inventory, found)]
-    if found.awaited:
-        lacking = f"There is no verdict, because there are no results of {' or '.join(found.awaited)} yet."
-        return [*lines, lacking, f"Next: {_run(plan, found)}"]
+    step = advice(found)
+    last = f"Next, {step.step}: {_command(plan, *step.command)}"
     if baseline is None:
-        return [
-            *lines,
-            "There is no verdict, because there is no baseline.",
-            f"Next, add `think` to `evaluate.modes` or name an arm in `report.baseline`, then: {_run(plan, found)}",
-        ]
-    saved = 1 - own["mean_tokens"] / baseline["mean_tokens"]
+        return [*lines, found.no_verdict, last]
     return [
         *lines,
         _result(baseline, "The baseline, ", ","),
-        f"That is {abs(saved):.0%} {'fewer' if saved >= 0 else 'more'} output tokens, and a difference in accuracy of "
-        f"{100 * own['difference']:+.1f} points "
+        f"That is {abs(found.saving):.0%} {'fewer' if found.saving >= 0 else 'more'} output tokens, and a difference "
+        f"in accuracy of {100 * own['difference']:+.1f} points "
         f"(95% interval {100 * own['difference_low']:+.1f} to {100 * own['difference_high']:+.1f}).",
-        *_verdict(plan, found),
+        f"Verdict: {own['verdict']}. {VERDICTS[own['verdict']]} a loss of {100 * own['margin']:g} points.",
+        last,
     ]
 
 
@@ -56,28 +57,6 @@ def _budgets(inventory: Inventory, found: Findings) -> list[str]:
                 f"  Its budget of {budget:g} tokens set the price of a token to {price:.2g} (seed {node.seed})."
             )
     return lines
-
-
-def _verdict(plan: Plan, found: Findings) -> list[str]:
-    own = found.judged
-    loss = f"a loss of {100 * own['margin']:g} points"
-    if own["verdict"] == "pass":
-        export = _command(plan, "export", found.experiment, "exported", "--arm", found.arm)
-        return [f"Verdict: pass. The interval rules out {loss}.", f"Next, export the model: {export}"]
-    if own["verdict"] == "fail":
-        return [
-            f"Verdict: fail. The whole interval is worse than {loss}.",
-            f"Next, lower the price of thinking or train for longer, then: {_run(plan, found)}",
-        ]
-    enough = f" (about {own['n_needed']:,} would settle it)" if own["n_needed"] else ""
-    return [
-        f"Verdict: inconclusive. The interval neither shows nor rules out {loss}.",
-        f"Next, add {found.split} examples{enough}, then: {_run(plan, found)}",
-    ]
-
-
-def _run(plan: Plan, found: Findings) -> str:
-    return _command(plan, *found.command)
 
 
 def _command(plan: Plan, *words: str) -> str:

@@ -24,6 +24,8 @@ from ton_pipeline.modeling.sequences import Ids, Prompt
 from ton_pipeline.runtime.experiment.settings import Image
 
 _MARK = "TARGET"
+# An export's chat template holds the base model's between these. The empty texts keep Jinja from trimming its ends.
+BASE_START, BASE_END = '{#- The template of the base model. -#}{{ "" }}', '{{ "" }}{#- Its end. -#}'
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,9 @@ class Prompter:
         if not hasattr(self.processor, "image_processor") or not self.processor.chat_template:
             raise TonError(f"model: {folder} is not a vision-language model with a chat template. Choose one that is.")
         self.tokenizer = self.processor.tokenizer
+        if BASE_START in self.processor.chat_template:  # an export, whose template would add an instruction to ours
+            self.processor.chat_template = self.processor.chat_template.split(BASE_START, 1)[1].rsplit(BASE_END, 1)[0]
+            self.tokenizer.response_template = None
         self.family = family_of(self.config)
         self.image_options = (
             self.family.limit_images(self.processor, self.config, limits.min_pixels, limits.max_pixels)
@@ -122,6 +127,12 @@ class Prompter:
                 f"Example {example.example_id} holds `{found[0]}`, which this model reads as a control token "
                 f"and not as text. Remove it from the data. The question is: {example.question[:80]}"
             )
+
+    @functools.cached_property
+    def reply_header(self) -> str:
+        """What the template writes to make the model reply, such as `Assistant:`."""
+        turns = [{"role": "user", "content": [{"type": "text", "text": "?"}]}]
+        return self._render("?", 0).removeprefix(self.processor.apply_chat_template(turns, tokenize=False))
 
     @functools.cached_property
     def forcing(self) -> Forcing:

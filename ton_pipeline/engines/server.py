@@ -95,6 +95,7 @@ class ServerEngine(RemoteEngine):
             "messages": [user_turn(call.prompt), *begun],
             "continue_final_message": bool(begun),
             "add_generation_prompt": not begun,
+            "chat_template_kwargs": {"add_instruction": False},  # for a base model that is an export
             "logprobs": True,
             "return_token_ids": True,
         }

@@ -27,7 +27,8 @@ class _Linear(nn.Linear):
         if not suits or torch.is_autocast_enabled("cpu") or input.numel() * self.out_features < FEWEST_PRODUCTS:
             return super().forward(input)
         output: Tensor = _Product.apply(input.reshape(-1, self.in_features), self.weight, self.bias)
-        return output.view(*input.shape[:-1], -1)
+        # The gradient of a view that is changed in place, as an adapter does, would cost a copy.
+        return output if input.ndim == 2 else output.view(*input.shape[:-1], -1)
 
 
 class _Product(torch.autograd.Function):

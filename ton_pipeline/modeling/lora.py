@@ -23,4 +23,7 @@ def _forward(layer: Any, inputs: Tensor, *args: Any, **options: Any) -> Tensor:
         return outputs
     (name,), rows_NI = names, inputs.reshape(-1, inputs.shape[-1])
     base_NO, low_NR = layer.base_layer(rows_NI), layer.lora_A[name](rows_NI) * layer.scaling[name]
-    return torch.addmm(base_NO, low_NR, layer.lora_B[name].weight.T).view(*inputs.shape[:-1], -1)
+    up_RO = layer.lora_B[name].weight.T
+    in_place = base_NO.dtype == low_NR.dtype == up_RO.dtype  # autocast passes over an operation in place
+    sum_NO: Tensor = base_NO.addmm_(low_NR, up_RO) if in_place else torch.addmm(base_NO, low_NR, up_RO)
+    return sum_NO.view(*inputs.shape[:-1], -1)

@@ -15,6 +15,7 @@ from ton_pipeline.modeling.linear import onednn_is_faster, use_onednn
 from ton_pipeline.modeling.lora import fuse_adapters
 from ton_pipeline.modeling.packing import Pack, Row, pack_rows
 from ton_pipeline.modeling.sequences import Prompt
+from ton_pipeline.modeling.threads import side_by_side
 from ton_pipeline.modeling.varlen import Kernel
 
 HEAD_LOGITS = 2**25
@@ -77,7 +78,10 @@ class PackedModel:
         return list(log_probs_E.split([len(completion) for _, completion in rows]))
 
     def hidden(self, pack: Pack, layout: attention.Layout | None = None) -> Tensor:
-        features = {image: self._features(image) for image in dict.fromkeys(pack.images)}
+        images = list(dict.fromkeys(pack.images))
+        apart = self.device.type == "cpu" and (self.cache is not None or not torch.is_grad_enabled())
+        encoded = side_by_side(self._features, images) if apart else map(self._features, images)
+        features = dict(zip(images, encoded, strict=True))
         joined = torch.cat([features[image] for image in pack.images], dim=1) if features else None
         return self.run(pack.ids_T, pack.positions_AT, layout or pack.layout, joined)
 

@@ -24,7 +24,7 @@ evaluate: {max_tokens: 320, checkpoints: [grpo], splits: [test], batch_size: 64,
 
 arms:
   routed:
-    grpo: {token_price: 0.002}  # a thought of 100 tokens must gain 20 points of accuracy
+    grpo: {token_budget: 42}  # half of what the model writes on the training problems when it always thinks
     choice: {}
   always-think: {corpus: {dropout: 0}, evaluate: {modes: [auto]}}
   never-think: {corpus: {dropout: 1}, evaluate: {modes: [auto]}}

@@ -41,7 +41,7 @@ def test_sigkill_in_every_stage_ends_as_an_unbroken_run_does(tmp_path, tiny):
     unbroken, project = Project(tmp_path / "a"), Project(tmp_path / "b")
     for each in (unbroken, project):
         write_long_experiment(each, tiny("talking"))
-    ton(unbroken, "run", "exp")
+    run(unbroken)
 
     def running(stage, sign=None):
         return lambda: any(project.store.glob(f"{stage}/*.draft")) and (not sign or any(project.cache.glob(sign)))

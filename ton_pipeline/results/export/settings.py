@@ -6,12 +6,15 @@ from typing import Self
 from pydantic import BaseModel
 
 from ton_pipeline.answers.points import Frame
-from ton_pipeline.errors import TonError
+from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.example import Example
+from ton_pipeline.results.export.kinds import Cues, likeliest
 from ton_pipeline.runtime.experiment.settings import Image
 from ton_pipeline.runtime.store.files import read_json
+from ton_pipeline.stages.dataset.records import LABELS
 
-FILE, FORMAT = "ton.json", 1
+FILE, FORMAT = "ton.json", 2
+"""Format 1 has the base model's chat template, and format 2 one that adds the instruction."""
 
 
 class ExportSettings(BaseModel):
@@ -21,9 +24,14 @@ class ExportSettings(BaseModel):
     kind: str
     prompts: dict[str, str] = {}
     """For a model that was trained on several kinds of answer, the prompt of each. `kind` is the commonest."""
-    cues: dict[str, dict[str, float]] = {}
-    """The commonest words of each kind's questions, by which a new question's kind is told."""
+    cues: Cues = {}
+    question: str = ""
+    """The question of every training example, if they all had the same."""
+    labels: str = ""
+    """The line that listed the possible answers under every training question, if there was one."""
     coordinates: str
+    frame: Frame | None = None
+    """The width and height in whose units points are written, if that is the same for every example."""
     image: Image
     stored_pixels: int
     """The dataset scaled larger images down to this area, before the processor saw them."""
@@ -41,6 +49,22 @@ class ExportSettings(BaseModel):
         if content["format"] > FORMAT:
             raise TonError(f"{folder} is an export of format {content['format']}. Upgrade ton-pipeline to read it.")
         return cls.model_validate(content)
+
+    @property
+    def prompt_of(self) -> dict[str, str]:
+        return self.prompts or {self.kind: self.prompt}
+
+    def completed(self, question: str) -> str:
+        """A bare question as it was put in training."""
+        question = question.strip() or self.question
+        return question + self.labels if question and LABELS not in question else question
+
+    def kind_of(self, question: str) -> str:
+        return likeliest(question, self.prompt_of, self.cues)
+
+    def check_kind(self, kind: str | None) -> None:
+        if kind and kind not in self.prompt_of:
+            raise TonError(f"The model was not trained on the kind `{kind}`. {suggest(kind, self.prompt_of)}")
 
 
 def fill(prompt: str, example: Example, frame: Frame) -> str:

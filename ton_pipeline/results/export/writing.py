@@ -1,18 +1,22 @@
 """Writes a folder that plain transformers and vLLM load as it is."""
 
 import json
+import shutil
 import tempfile
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 from transformers import GenerationConfig
 
 from ton_pipeline.answers.prompts import Template
+from ton_pipeline.answers.scoring import SPATIAL
 from ton_pipeline.engines.loading import ModelSource
 from ton_pipeline.example import Example
 from ton_pipeline.results.export.kinds import cues_of
 from ton_pipeline.results.export.settings import FILE, ExportSettings, fill
+from ton_pipeline.results.export.templates import save_processor
 from ton_pipeline.results.report.findings import findings
 from ton_pipeline.results.report.page import TEMPLATES
 from ton_pipeline.results.warehouse.query import rows_of
@@ -21,12 +25,16 @@ from ton_pipeline.runtime.job import Job
 from ton_pipeline.runtime.plan import Node
 from ton_pipeline.stages.common.model import model_of, wording_of
 from ton_pipeline.stages.dataset.examples import read_examples
+from ton_pipeline.stages.dataset.records import LABELS
 from ton_pipeline.stages.dataset.stage import DatasetParams
 from ton_pipeline.stages.predictions.stage import PredictionsParams
 
 
-def export(inventory: Inventory, predictions: Node, folder: Path) -> None:
-    """The last checkpoint that `predictions` evaluated. Its outputs are in the store, and in the warehouse."""
+def export(inventory: Inventory, predictions: Node, folder: Path) -> float:
+    """Writes the last checkpoint that `predictions` evaluated. Its outputs are in the store, and in the warehouse.
+
+    Returns the share of the examples whose kind of answer the export does not tell from the question.
+    """
     project, outputs = inventory.plan.project, inventory.outputs
     lineage = {node.stage.name: found for node in predictions.lineage() if (found := outputs.find(node))}
     inputs = {name: lineage[parent.stage.name] for name, parent in predictions.parents.items()}
@@ -42,9 +50,9 @@ def export(inventory: Inventory, predictions: Node, folder: Path) -> None:
     }
 
     thresholds = rows_of(project, "thresholds", run)
-    settings = _settings(
-        job, source, dataset.dataset.common.max_pixels, thresholds[0]["threshold"] if thresholds else None
-    )
+    examples, threshold = read_examples(project, inputs["dataset"]), thresholds[0]["threshold"] if thresholds else None
+    settings = _settings(job, source, examples, dataset.dataset.common.max_pixels, threshold)
+    misjudged = fmean(settings.kind_of(example.question) != example.kind for example in examples)
     prompter = source.prompter
     card = TEMPLATES.get_template("card.md").render(
         found=findings(inventory, predictions.experiment, predictions.arm),
@@ -53,6 +61,8 @@ def export(inventory: Inventory, predictions: Node, folder: Path) -> None:
         lineage=lineage,
         results=rows_of(project, "skip_stats", run),
         thresholds=thresholds,
+        settings=settings,
+        misjudged=misjudged,
         image_options=json.dumps(prompter.image_options),
         suits_vllm=not prompter.family or prompter.family.suits_vllm(prompter.config, settings.image.max_pixels),
     )
@@ -67,28 +77,40 @@ def export(inventory: Inventory, predictions: Node, folder: Path) -> None:
             suppress_tokens=[prompter.image_id],
         )
         model.save_pretrained(draft)
-        prompter.processor.save_pretrained(draft)
+        save_processor(prompter, settings, draft)
         (draft / FILE).write_text(settings.model_dump_json(), encoding="utf-8")
         (draft / "README.md").write_text(card, encoding="utf-8")
+        for weights in draft.glob("*.safetensors"):  # safetensors writes them for their owner alone
+            shutil.copymode(draft / FILE, weights)
         draft.replace(folder)
+    return misjudged
 
 
 def _settings(
-    job: Job[PredictionsParams], source: ModelSource, stored_pixels: int, threshold: float | None
+    job: Job[PredictionsParams],
+    source: ModelSource,
+    examples: list[Example],
+    stored_pixels: int,
+    threshold: float | None,
 ) -> ExportSettings:
     forcing = source.prompter.forcing
-    examples = read_examples(job.project, job.inputs["dataset"])
     training = [example for example in examples if example.split == "train"] or examples
     kinds = [kind for kind, _ in Counter(example.kind for example in training).most_common()]
     prompts = {
         kind: _prompt(wording_of(job), [example for example in examples if example.kind == kind]) for kind in kinds
     }
+    questions = {example.question for example in training}
+    labels = {"".join(question.rpartition(LABELS)[1:]) if LABELS in question else "" for question in questions}
+    frames = {source.prompter.prompt(example, wording_of(job)).frame for example in training if example.kind in SPATIAL}
     return ExportSettings(
         prompt=prompts[kinds[0]],
         kind=kinds[0],
         prompts=prompts if len(kinds) > 1 else {},
         cues=cues_of(training) if len(kinds) > 1 else {},
+        question=min(questions) if len(questions) == 1 else "",
+        labels=min(labels) if len(labels) == 1 else "",
         coordinates=source.prompter.coordinates,
+        frame=min(frames) if len(frames) == 1 else None,
         image=job.params.image,
         stored_pixels=stored_pixels,
         max_tokens=job.params.evaluate.max_tokens,

@@ -1,6 +1,5 @@
 WITH sorted AS (
     SELECT *, CASE
-        WHEN NOT correct AND (think_correct OR skip_correct) THEN 'regression'
         WHEN correct AND skipped THEN 'good skip'
         WHEN correct AND NOT skip_correct THEN 'good thought'
     END AS sort
@@ -10,9 +9,9 @@ WITH sorted AS (
     SELECT experiment, arm, seed, "checkpoint", example_id, map(list(mode), list(completion)) AS completions
     FROM predictions SEMI JOIN sorted USING (experiment, arm, seed, "checkpoint", example_id) GROUP BY ALL
 )
-SELECT sort, count(*) OVER (PARTITION BY sort) AS total, p_skip, think_correct, completions, question, answer, images
+SELECT sort, count(*) OVER (PARTITION BY sort) AS total, completions, question, images
 FROM sorted JOIN written USING (experiment, arm, seed, "checkpoint", example_id)
-JOIN (SELECT experiment, example_id, question, answer, images FROM examples) USING (experiment, example_id)
+JOIN (SELECT experiment, example_id, question, images FROM examples) USING (experiment, example_id)
 WHERE sort IS NOT NULL
-QUALIFY row_number() OVER (PARTITION BY sort ORDER BY example_id) <= 6
+QUALIFY row_number() OVER (PARTITION BY sort ORDER BY example_id) <= 3
 ORDER BY example_id

@@ -11,7 +11,7 @@ from ton_pipeline.runtime.status import Status
 from ton_pipeline.runtime.store.files import read_json, replacing, write_json
 
 _NOTICE = re.compile(r'<body>(?:\n<p id="out-of-date".*?</p>)?', re.DOTALL)
-_STYLE = "max-width: none; padding: 1rem; background: #fff3cd; border: 2px solid #a66300; overflow-wrap: anywhere"
+_STYLE = "max-width: none; padding: 1rem; color: #1c2430; background: #fff3cd; border: 2px solid #a66300"
 
 
 def report_status(inventory: Inventory, experiment: str) -> Status:

@@ -1,15 +1,21 @@
 """Writes the report."""
 
+import re
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup, escape
 
 from ton_pipeline.errors import TonError
 from ton_pipeline.project import Project
 from ton_pipeline.results.publishing import publish
+from ton_pipeline.results.report.advice import advice
 from ton_pipeline.results.report.findings import ask, findings
 from ton_pipeline.results.report.freshness import mark_reports, record_report
+from ton_pipeline.results.report.mistakes import PICTURED, mistakes
+from ton_pipeline.results.report.origin import origin_of
 from ton_pipeline.results.report.pictures import Points, chart, thumbnail
 from ton_pipeline.results.warehouse.query import rows_of
 from ton_pipeline.runtime.inventory import GONE
@@ -30,6 +36,10 @@ TEMPLATES.filters |= {
     "share": lambda value: "" if value is None else f"{value:.1%}",
     "points": lambda value: f"{100 * value:+.1f}",
     "decimal": lambda value: "" if value is None else f"{value:.1f}",
+    "thousands": lambda value: f"{value:,}",
+    "significant": lambda value: f"{value:.3g}",
+    "command": lambda words: shlex.join(["ton", *words]),
+    "code": lambda text: Markup(re.sub("`(.+?)`", r"<code>\1</code>", str(escape(text)))),
     "precise": lambda value: "" if value is None else f"{value:.3f}",
 }
 
@@ -44,28 +54,45 @@ def write_report(project: Project, experiment: str) -> Path:
     def view(name: str) -> list[Record]:
         return rows_of(project, name, scope)
 
-    steps, cases, thresholds = (
-        ask(project, "curves", experiment=experiment),
-        ask(project, "cases", **scope),
-        view("thresholds"),
-    )
+    steps, cases = ask(project, "curves", experiment=experiment), ask(project, "cases", **scope)
     for case in cases:
-        case["pictures"] = [thumbnail(image_path(project, image), 360) for image in case["images"]]
-    curves = {"reward": "reward", "skip_rate": "skip rate", "mean_tokens": "completion tokens"}
+        case["pictures"] = [thumbnail(image_path(project, image), 320) for image in case["images"]]
+    thresholds, slices = view("thresholds"), _slices(view("slice_stats"))
+    thinking = {row["seed"]: row["accuracy"] for row in view("skip_stats") if row["mode"] == "think"}
+    wrong, filters = mistakes(project, scope, found.judged["mode"], list(slices))
+    curves = {"reward": "reward", "skip_rate": "skip rate", "mean_tokens": "output tokens"}
     page = TEMPLATES.get_template("report.html").render(
         found=found,
-        routing=next(iter(view("routing_stats")), None),
-        slices=_slices(view("slice_stats")),
+        advice=advice(found),
+        origin=origin_of(inventory, found),
+        settings=inventory.plan.reports[experiment],
+        shared_images=len(rows_of(project, "split_overlap", {"experiment": experiment, "split": found.split})),
+        checkpoints=_with_gains(ask(project, "checkpoints", experiment=experiment, arm=found.arm, split=found.split)),
+        routing=None if found.malformed else next(iter(view("routing_stats")), None),
+        slices=slices,
         curves={y: chart(_lines(steps, "arm", "step", key), "GRPO step", y) for key, y in curves.items() if steps},
-        dial=_dial(view("dial"), thresholds, found.judged),
-        thresholds=thresholds,
+        dial=None if found.malformed else _dial(view("dial"), thresholds, found.judged),
+        thresholds=[row | {"loss": thinking[row["seed"]] - row["accuracy"]} for row in thresholds],
         cases=cases,
+        mistakes=wrong,
+        filters=filters,
+        pictured=PICTURED,
     )
     with replacing(project.report(experiment)) as draft:
         draft.write_text(page, encoding="utf-8")
     record_report(inventory, experiment)
     mark_reports(inventory)
     return project.report(experiment)
+
+
+def _with_gains(rows: list[Record]) -> list[Record]:
+    """Each checkpoint's own choice gets its gain over the best mode of the checkpoint before."""
+    best: dict[str, float] = {}
+    for row in rows:
+        before = [accuracy for name, accuracy in best.items() if name != row["checkpoint"]]
+        row["gain"] = row["accuracy"] - before[-1] if before and row["mode"] == "auto" else None
+        best[row["checkpoint"]] = max(row["accuracy"], best.get(row["checkpoint"], 0))
+    return rows
 
 
 def _lines(rows: Iterable[Record], by: str, x: str, y: str, label: str = "{}") -> dict[str, Points]:
@@ -80,7 +107,7 @@ def _dial(rows: list[Record], thresholds: list[Record], judged: Record) -> str |
         return None
     marks = {"own choice": [judged], "threshold": thresholds}
     points = {name: [(row["mean_tokens"], row["accuracy"]) for row in at] for name, at in marks.items() if at}
-    return chart(_lines(rows, "seed", "mean_tokens", "accuracy", "seed {}"), "completion tokens", "accuracy", points)
+    return chart(_lines(rows, "seed", "mean_tokens", "accuracy", "seed {}"), "output tokens", "accuracy", points)
 
 
 def _slices(rows: list[Record]) -> dict[str, dict[str, dict[str, Record]]]:

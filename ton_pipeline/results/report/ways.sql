@@ -1,6 +1,9 @@
 WITH own AS (
-    SELECT s.*, e.arm AS named, e.baseline FROM arm_stats s JOIN experiments e USING (experiment)
-    WHERE experiment = $experiment
+    SELECT s.*, format_rate, e.arm AS named, e.baseline FROM arm_stats s JOIN experiments e USING (experiment)
+    JOIN (
+        SELECT experiment, arm, split, mode, avg(format_ok::INT) AS format_rate FROM final_predictions GROUP BY ALL
+    ) f USING (experiment, split, mode)
+    WHERE experiment = $experiment AND f.arm = s.arm
 ), chosen AS (
     SELECT arm AS judged_arm, split FROM own WHERE arm = coalesce($arm, arm)
     ORDER BY arm = named DESC, split = 'test' DESC, split = 'validation', arm, split LIMIT 1

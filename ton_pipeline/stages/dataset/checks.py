@@ -52,19 +52,19 @@ def mismatch(row: Row, scorer: Scorer) -> str | None:
 
 
 def _trim(row: Row) -> None:
-    texts = {
-        "question": ("".join([row.question, *(row.options or [])]), MAX_QUESTION),
-        "thought": (row.thought or "", MAX_THOUGHT),
-        "answer": (row.answer, MAX_ANSWER),
-    }
-    for name, (text, limit) in texts.items():
-        if len(text) > limit:
-            raise BadRecordError(f"the {name} has {len(text):,} characters, over the limit of {limit:,}")
-        if re.search(r"[\ud800-\udfff]", text):
-            raise BadRecordError(f"the {name} holds half of a Unicode surrogate pair")
-        if _ERROR_VALUE.fullmatch(text.strip()) or (name == "question" and text.strip() in ('"', "''", "〃")):
-            row.note("unusable")
-            raise BadRecordError(f"the {name} is a spreadsheet's error value or a ditto mark: {text.strip()}")
+    trim_question(row)
+    _check_text(row, "thought", row.thought or "", MAX_THOUGHT)
+    _check_text(row, "answer", row.answer, MAX_ANSWER)
+    row.answer, row.thought = row.answer.strip(), (row.thought or "").replace("\r\n", "\n").strip() or None
+    if not row.answer:
+        raise BadRecordError("the answer is empty")
+    if tag := TAG.search(row.answer) or TAG.search(row.thought or ""):
+        raise BadRecordError(f"the answer or thought holds the tag {tag[0]}")
+
+
+def trim_question(row: Row) -> None:
+    """Checks the images and the question, and takes the image markers out of it."""
+    _check_text(row, "question", "".join([row.question, *(row.options or [])]), MAX_QUESTION)
     if not row.images:
         raise BadRecordError("the row has no image")
     if len(row.images) > MAX_IMAGES:
@@ -74,13 +74,20 @@ def _trim(row: Row) -> None:
     question, markers = _MARKER.subn(" ", question)
     if markers and markers != len(row.images):
         raise BadRecordError(f"the question has {markers} <image> markers for {len(row.images)} images")
-    row.question, row.answer = _in_words(row, question, apart=True).strip(), row.answer.strip()
+    row.question = _in_words(row, question, apart=True).strip()
     row.options = row.options and [_in_words(row, option) for option in row.options]
-    row.thought = (row.thought or "").replace("\r\n", "\n").strip() or None
-    if not row.question or not row.answer:
-        raise BadRecordError(f"the {'answer' if row.question else 'question'} is empty")
-    if tag := TAG.search(row.answer) or TAG.search(row.thought or ""):
-        raise BadRecordError(f"the answer or thought holds the tag {tag[0]}")
+    if not row.question:
+        raise BadRecordError("the question is empty")
+
+
+def _check_text(row: Row, name: str, text: str, limit: int) -> None:
+    if len(text) > limit:
+        raise BadRecordError(f"the {name} has {len(text):,} characters, over the limit of {limit:,}")
+    if re.search(r"[\ud800-\udfff]", text):
+        raise BadRecordError(f"the {name} holds half of a Unicode surrogate pair")
+    if _ERROR_VALUE.fullmatch(text.strip()) or (name == "question" and text.strip() in ('"', "''", "〃")):
+        row.note("unusable")
+        raise BadRecordError(f"the {name} is a spreadsheet's error value or a ditto mark: {text.strip()}")
 
 
 def _in_words(row: Row, text: str, *, apart: bool = False) -> str:

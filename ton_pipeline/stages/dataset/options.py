@@ -62,7 +62,7 @@ class Readings:
     letters: dict[str, str]
 
 
-def offer(row: Row, only: str | None) -> Readings:
+def letter_options(row: Row) -> None:
     """Letters the options in the question, unless they stand there already."""
     options = row.options or []
     if not 2 <= len(options) <= len(LETTERS):
@@ -71,6 +71,12 @@ def offer(row: Row, only: str | None) -> Readings:
     if not re.search(in_line, row.question, re.DOTALL):
         row.question = with_options(row.question, options)
         row.note("options")
+
+
+def offer(row: Row, only: str | None) -> Readings:
+    """Puts the options in the question, and makes the gold their letter."""
+    letter_options(row)
+    options = row.options or []
     parts = [unwrapped(part) for part in accepted(row.answer)]
     ways = [parts, sorted(several_letters(row.answer)), [_YES_OR_NO.get(row.answer.lower(), "")]]
     readings = ({name: found for name, found in _readings(way, options) if only in (None, name)} for way in ways)

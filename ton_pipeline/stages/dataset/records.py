@@ -20,6 +20,7 @@ from ton_pipeline.stages.dataset.rows import BadRecordError, Context, Row, split
 from ton_pipeline.stages.dataset.table_files import Entry
 
 MAX_LABELS = 100
+LABELS = "\nChoose one of: "
 _names = functools.lru_cache(maxsize=256)(names_of)
 
 
@@ -130,7 +131,7 @@ def offer_labels(rows: list[Row]) -> None:
         )
     for row in rows:
         if row.question.strip():
-            row.question = f"{row.question.rstrip()}\nChoose one of: {'; '.join(labels)}"
+            row.question = row.question.rstrip() + LABELS + "; ".join(labels)
 
 
 def _own(cell: Any) -> Any:
