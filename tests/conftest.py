@@ -3,7 +3,6 @@ import os
 import shutil
 
 import pytest
-from filelock import FileLock
 from hypothesis import settings
 
 from ton_pipeline import machine
@@ -13,6 +12,7 @@ os.environ.update(machine.NO_TELEMETRY)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many tests start a process
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+pytest.register_assert_rewrite("tests.results.export.exports")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -23,38 +23,29 @@ def project(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def once(tmp_path_factory):
-    """Makes a folder once for all workers, from its name and a function that fills it."""
+def shared(tmp_path_factory):
+    """A folder that all workers see."""
     own = tmp_path_factory.getbasetemp()
-    root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
-
-    def made(name, fill):
-        with FileLock(root / f"{name}.lock"):
-            if not (root / f"{name}.done").exists():
-                shutil.rmtree(root / name, ignore_errors=True)
-                fill(root / name)
-                (root / f"{name}.done").touch()
-        return root / name
-
-    return made
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
 
 @pytest.fixture(scope="session")
-def tiny(once):
+def tiny(shared):
     """A function from a family's name to the folder of its tiny model."""
     from tests.tiny_models import builder
 
-    return builder(once)
+    return builder(shared)
 
 
 @pytest.fixture(scope="session")
-def exported(once, tiny):
+def exported(shared, tiny):
     """A function from `one` or `mixed`, for the kinds of answer, to a trained project and its export."""
+    from tests.helpers import made_once
     from tests.results.export.exports import train
 
     def of(kinds):
         family = "smolvlm" if kinds == "one" else "qwen2_5_vl"
-        root = once(f"exported-{kinds}", lambda root: train(root, tiny(family), mixed=kinds == "mixed"))
+        root = made_once(shared / f"exported-{kinds}", lambda root: train(root, tiny(family), mixed=kinds == "mixed"))
         return Project(root / "project"), root / "elsewhere"
 
     return of

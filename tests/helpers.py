@@ -1,11 +1,13 @@
 import csv
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import yaml
+from filelock import FileLock
 from PIL import Image
 
 from ton_pipeline.example import Example
@@ -27,6 +29,16 @@ DATA = ROOT.parent / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real data sets are not in ../shared/data")
 SKIP = "<think>\n\n</think>"
 TON = str(Path(sys.executable).with_name("ton"))
+
+
+def made_once(folder, fill):
+    """Whichever process asks first fills the folder."""
+    with FileLock(f"{folder}.lock"):
+        if not (done := Path(f"{folder}.done")).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            fill(folder)
+            done.touch()
+    return folder
 
 
 def picture(seed, size=(32, 32)):

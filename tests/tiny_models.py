@@ -8,7 +8,7 @@ import string
 import torch
 import transformers
 
-from tests.helpers import example, model_source
+from tests.helpers import example, made_once, model_source
 from ton_pipeline.bench.random_qwen import byte_vocabulary, chat_template, save_random_qwen
 from ton_pipeline.project import Project
 
@@ -18,9 +18,10 @@ TEXT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num
 VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-def builder(once):
+def builder(root):
+    @functools.cache
     def build(family):
-        return once(family, functools.partial(make, family))
+        return made_once(root / family, functools.partial(make, family))
 
     def make(family, folder):
         if family == "talking":

@@ -15,6 +15,7 @@ from tests.results.export.exports import assert_served_as_evaluated, evaluated, 
 from ton_pipeline import machine
 from ton_pipeline.modeling import losses
 from ton_pipeline.project import Project
+from ton_pipeline.results.export.settings import ExportSettings
 from ton_pipeline.runtime.workers.supervisor import kill_tree
 
 PYTHON = os.environ.get("TON_VLLM_PYTHON") or (machine.has("vllm") and sys.executable)
@@ -169,5 +170,7 @@ def test_an_export_answers_in_vllm_as_it_was_evaluated(tmp_path, tiny, monkeypat
 def test_ton_serve_gives_the_evaluated_replies_through_vllm(tmp_path, tiny):
     project, folder = train(tmp_path, tiny("wide"))
     flags = ["--vllm-python", PYTHON, "--", "--enforce-eager", "--max-model-len=512", "--gpu-memory-utilization=0.3"]
+    settings = ExportSettings.read(folder)
+    no_skip = {str(settings.skip_ids[settings.decision[0]]): -100}
     with served(folder, *flags) as client:
-        assert_served_as_evaluated(client, project, folder.name, "reasoning")
+        assert_served_as_evaluated(client, project, folder.name, "reasoning", {"logit_bias": no_skip})

@@ -62,7 +62,7 @@ def response_template(prompter: Prompter) -> dict[str, Any]:
         "defaults": {"role": "assistant"},
         "start_anchor": prompter.reply_header,
         "fields": {
-            "thinking": {"open_pattern": r"\s*<think>", "close_pattern": _THOUGHT_END, "content": "text"},
+            "thinking": {"open_pattern": r"\s*<think>\s*", "close_pattern": _THOUGHT_END, "content": "text"},
             "content": {"close": ["</answer>", *ends], "content": "text"},
         },
     }
