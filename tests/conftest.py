@@ -17,6 +17,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests come first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: not item.get_closest_marker("ci"))
+
+
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)

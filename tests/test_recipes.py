@@ -109,6 +109,7 @@ def test_navigation_and_table_3(project, scale_down, tiny):
     assert sql(project, "select count(*), count(accuracy), count(grpo_minutes) from paper_table3") == [(32, 32, 16)]
 
 
+@pytest.mark.slow
 @needs_data
 def test_geometry_and_table_2(project, scale_down, tiny):
     scale_down("paper-clevr", SCENES, ["ton", "vanilla-grpo"])

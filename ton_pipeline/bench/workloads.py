@@ -121,7 +121,7 @@ class Side:
         packed = self.source.packed(model) if self.ours else None
         if packed:
             engine = EmbeddedEngine(packed)
-            self.stopwatch.watch(packed, "_encode", "vision")
+            self.stopwatch.watch(packed, "_features_of", "vision")
         for step in self.steps:
             prompts = [self._task(step[index % len(step)], self._image()).prompt for index in range(EVALUATED)]
             self.stopwatch.begin()
@@ -135,7 +135,7 @@ class Side:
 
     def _train(self, trainer: Any, steps_per_round: int) -> None:
         if self.ours:
-            self.stopwatch.watch(trainer.packed, "_encode", "vision")
+            self.stopwatch.watch(trainer.packed, "_features_of", "vision")
             self.stopwatch.watch(trainer, "compute_loss", "forward")
             self.stopwatch.watch(trainer.accelerator, "backward", "backward")
         trainer.add_callback(Rounds(self.stopwatch, steps_per_round))

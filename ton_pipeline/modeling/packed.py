@@ -78,10 +78,7 @@ class PackedModel:
         return list(log_probs_E.split([len(completion) for _, completion in rows]))
 
     def hidden(self, pack: Pack, layout: attention.Layout | None = None) -> Tensor:
-        images = list(dict.fromkeys(pack.images))
-        apart = self.device.type == "cpu" and (self.cache is not None or not torch.is_grad_enabled())
-        encoded = side_by_side(self._features, images) if apart else map(self._features, images)
-        features = dict(zip(images, encoded, strict=True))
+        features = self._features_of(list(dict.fromkeys(pack.images)))
         joined = torch.cat([features[image] for image in pack.images], dim=1) if features else None
         return self.run(pack.ids_T, pack.positions_AT, layout or pack.layout, joined)
 
@@ -126,6 +123,11 @@ class PackedModel:
 
     def _positions(self, prompt: Prompt) -> Tensor:
         return self.family.positions(self.backbone, torch.tensor(prompt.ids), list(prompt.grids))
+
+    def _features_of(self, images: list[Path]) -> dict[Path, Tensor]:
+        apart = self.device.type == "cpu" and (self.cache is not None or not torch.is_grad_enabled())
+        encoded = side_by_side(self._features, images) if apart else map(self._features, images)
+        return dict(zip(images, encoded, strict=True))
 
     def _features(self, image: Path) -> Tensor:
         if self.cache is None:

@@ -65,7 +65,7 @@ def test_a_verdict_waits_for_the_arms_that_it_is_about(project, finished):
         write_experiment(project, finished | {"arms": arms, "report": report | {"margin": 0.9}})
         show_report(project, "exp")
         assert "<h1>exp: no verdict</h1>" in page(project) and ">pass<" not in page(project)
-        assert "`ton run exp --arm later` makes them" in page(project)
+        assert "<pre>ton run exp --arm later</pre>" in page(project) and "no results of later yet" in page(project)
     assert summary(publish(project), "exp")[-1].split(" --project")[0].endswith("ton run exp --arm later")
 
 

@@ -37,7 +37,8 @@ def test_two_ranks_give_one_processs_gradients_also_when_one_has_no_reward_sprea
             assert_same(result, alone[name])
 
 
-@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_grpo_resumes_on_two_ranks_and_keeps_every_ranks_rollouts(tmp_path, tiny, strategy):
     alone, project = Project(tmp_path / "a"), Project(tmp_path / "b")
     for each in (alone, project):

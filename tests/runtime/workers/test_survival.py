@@ -37,7 +37,11 @@ def ask(example):
 """
 
 
-def test_sigkill_in_every_stage_ends_as_an_unbroken_run_does(tmp_path, tiny):
+@pytest.mark.parametrize(
+    "stages",
+    ["sft predictions", pytest.param("dataset thoughts corpus sft grpo predictions scores", marks=pytest.mark.slow)],
+)
+def test_sigkill_in_these_stages_ends_as_an_unbroken_run_does(tmp_path, tiny, stages):
     unbroken, project = Project(tmp_path / "a"), Project(tmp_path / "b")
     for each in (unbroken, project):
         write_long_experiment(each, tiny("talking"))
@@ -48,16 +52,19 @@ def test_sigkill_in_every_stage_ends_as_an_unbroken_run_does(tmp_path, tiny):
 
     signs = {"thoughts": "thoughts/*/*.json", "sft": "checkpoints/*.pt", "grpo": "checkpoints/*.pt"}
     signs["predictions"], messages = "predictions/*/*.json", ""
-    for stage in ("dataset", "thoughts", "corpus", "sft", "grpo", "predictions", "scores"):
+    for stage in stages.split():
         messages += interrupt(project, running(stage, signs.get(stage)))
         assert stage in not_fresh(project) or stage == "corpus"  # which may end before the signal arrives
     ton(project, "run", "exp")
-    assert messages.count("Going on from the checkpoint after step") == 2
+    assert messages.count("Going on from the checkpoint after step") == len({"sft", "grpo"} & set(stages.split()))
     assert outcome(project) == outcome(unbroken)
     assert sql(project, "select count(*), max(kl) > 0 from training_steps") == [(20, True)]
 
 
-@pytest.mark.parametrize(("family", "method"), [("qwen2_5_vl", "lora"), ("qwen2_5_vl", "full"), ("llava", "lora")])
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [("qwen2_5_vl", "lora"), ("qwen2_5_vl", "full"), pytest.param("llava", "lora", marks=pytest.mark.slow)],
+)
 def test_resumed_training_sees_the_same_examples_and_ends_with_the_same_weights(tmp_path, tiny, family, method):
     unbroken, project = Project(tmp_path / "a"), Project(tmp_path / "b")
     for each in (unbroken, project):
