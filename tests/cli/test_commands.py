@@ -21,14 +21,8 @@ def test_run_goes_through_dagster_and_worker_processes(project, tiny):
     assert set(status(project).values()) == {"missing"}
     done = ton(project, "run", "exp")
     assert "accuracy (95%)" in done.stdout
-    assert [line.split()[0] for line in done.stdout.splitlines()[-6:]] == [
-        "exp,",
-        "ton",
-        "The",
-        "That",
-        "Verdict:",
-        "Next,",
-    ]
+    assert [line.split()[0] for line in done.stdout.splitlines()[-4:]] == ["exp,", "ton", "There", "Next,"]
+    assert "no verdict, because only 0% of its replies" in done.stdout  # the model's weights are random
     assert [line.split()[1] for line in done.stderr.splitlines() if line[0] != " "] == [
         *list(status(project))[:-2],
         str(project.report("exp")),
