@@ -66,7 +66,8 @@ def _samples(project: Project, node: Node, artifact: Artifact, preview: Preview)
     for record in records:
         example = by_id[record["example_id"]]
         texts = [example["question"], example["answer"], *(record[column] for column in columns)]
-        rows.append([f"![]({thumbnail(image_path(project, example['image_hash']), 112)})", *map(escape, texts)])
+        pictures = (f"![]({thumbnail(image_path(project, image), 112)})" for image in example["images"][:1])
+        rows.append(["".join(pictures), *map(escape, texts)])
     return _table(["image", "question", "answer", *columns], rows)
 
 

@@ -13,6 +13,7 @@ from ton_pipeline.runtime.experiment.settings import Report
 from ton_pipeline.stages import STAGES
 from ton_pipeline.stages.choice.keys import Choice
 from ton_pipeline.stages.dataset.keys import SOURCES, Dataset, Records, Source
+from ton_pipeline.stages.sft.keys import Validation
 
 FILE = Path(__file__).with_name("reference.md")
 OPENING = """# Experiment keys
@@ -42,7 +43,7 @@ def _tables(schema: type[BaseModel], key: str) -> Iterator[str]:
     }
     heading = f"## `{key}`" if key else "## Top level"
     yield _table(
-        f"{heading}\n\n{schema.__doc__}" if schema is Choice else heading,
+        f"{heading}\n\n{schema.__doc__}" if schema in (Choice, Validation) else heading,
         schema.model_fields,
         [*sections, *experiment_keys(STAGES)],
     )

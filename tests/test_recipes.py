@@ -27,10 +27,10 @@ GEOMETRY = {
 
 @pytest.fixture
 def scale_down(project, tiny):
-    def write(recipe, dataset=None, arms=None):
+    def write(recipe, dataset=None, arms=None, family="talking"):
         content = yaml.safe_load(recipes()[recipe].read_text())
         content |= {key: content.get(key, {}) | small for key, small in SMALL.items()}
-        content |= {"model": str(tiny("talking")), "dataset": dataset or content["dataset"], "execution": {}}
+        content |= {"model": str(tiny(family)), "dataset": dataset or content["dataset"], "execution": {}}
         if arms:
             content["arms"] = {arm: content["arms"][arm] for arm in arms}
         write_experiment(project, content, recipe)
@@ -74,6 +74,14 @@ def test_tabmwp(project, scale_down):
     arms = scale_down("tabmwp", dataset | {"path": str(DATA / "tabmwp"), "limit": limit})
     run(project, "tabmwp")
     assert scored_arms(project) == arms - {"base"} == {"routed", "always-think", "never-think"}
+
+
+@needs_data
+def test_word_problems(project, scale_down):
+    dataset = {"source": "svamp", "path": str(DATA / "svamp"), "limit": {"train": 4, "validation": 2, "test": 2}}
+    arms = scale_down("word-problems", dataset, ["routed"], "llama")
+    run(project, "word-problems")
+    assert scored_arms(project) == arms
 
 
 def test_every_routed_arm_trains_the_choice(project):

@@ -9,10 +9,12 @@ import torch
 import transformers
 
 from tests.helpers import example, made_once, model_source
-from ton_pipeline.bench.random_qwen import byte_vocabulary, chat_template, save_random_qwen
+from ton_pipeline.bench.random_qwen import MERGES, byte_vocabulary, chat_template, save_random_qwen
+from ton_pipeline.modeling.families import auto_class
 from ton_pipeline.project import Project
 
 FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl"]
+TEXT_FAMILIES = ["llama", "qwen2"]
 SAYS = "I count big shapes"
 TEXT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -28,12 +30,14 @@ def builder(root):
             return _talking(shutil.copytree(build("qwen2_5_vl"), folder))
         if family == "wide":  # vLLM has no kernels for narrower heads
             save_random_qwen(folder, width=128, vision_width=64, head=64)
+        elif family in (*TEXT_FAMILIES, "olmo2"):  # the last has no fast path
+            _text_only(folder, family)
         elif family.startswith("qwen"):
             save_random_qwen(folder, family)
         else:
             {"smolvlm": _smolvlm, "llava": _llava}[family](folder)
         # At their initial scale, attention is almost uniform and would hide wrong positions.
-        model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+        model = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder)
         for name, weight in model.named_parameters():
             if weight.ndim == 2 and ("_proj" in name or "lm_head" in name):
                 weight.data = weight.data * (3 if family == "wide" else 8)
@@ -62,6 +66,18 @@ def _save(folder, processor, model_type, **config):
     config = transformers.AutoConfig.for_model(model_type, text_config=text, **config)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     processor.save_pretrained(folder)
+
+
+def _text_only(folder, family):
+    tokenizer = transformers.Qwen2Tokenizer(
+        vocab=byte_vocabulary(MERGES), merges=MERGES, eos_token="<|im_end|>", extra_special_tokens=["<|im_start|>"]
+    )
+    tokenizer.chat_template = chat_template("qwen2_5" if family == "qwen2" else "smollm2")
+    ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **TEXT, **ids, num_key_value_heads=2, vocab_size=len(tokenizer))
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def _smolvlm(folder):

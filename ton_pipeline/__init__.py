@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ton_pipeline.answers.completion import Completion
+    from ton_pipeline.cli.notebook import open_project
     from ton_pipeline.errors import TonError
     from ton_pipeline.example import Example
     from ton_pipeline.results.export.model import Model
     from ton_pipeline.results.export.predicting import Reply
     from ton_pipeline.stages.dataset.rows import Row
 
-__all__ = ["Completion", "Example", "Model", "Reply", "Row", "TonError"]
+__all__ = ["Completion", "Example", "Model", "Reply", "Row", "TonError", "open_project"]
 _HOMES = {
     "Completion": "answers.completion",
     "Example": "example",
@@ -22,6 +23,7 @@ _HOMES = {
     "Reply": "results.export.predicting",
     "Row": "stages.dataset.rows",
     "TonError": "errors",
+    "open_project": "cli.notebook",
 }
 
 

@@ -50,6 +50,14 @@ class Project:
     def checkpoint(self, key: str) -> Path:
         return self.cache / "checkpoints" / f"{key}.pt"
 
+    def end_state(self, key: str) -> Path:
+        """The checkpoint of a stage's last step."""
+        return self.cache / "finished" / f"{key}.pt"
+
+    def live(self, key: str) -> Path:
+        """The steps so far of a stage that has not finished."""
+        return self.state / "live" / f"{key}.jsonl"
+
     def path(self, written: str) -> Path:
         """A path as an experiment file gives it, with either kind of slash."""
         return self.root / os.path.expanduser(written.replace("\\", "/"))

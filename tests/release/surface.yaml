@@ -1,6 +1,6 @@
 commands:
   init: recipe --project
-  run: experiment --until --arm --trial --project
+  run: experiment --until --arm --trial --project --set
   estimate: experiment --gpu-memory --gpus --json --project
   status: experiment --json --project
   ui: --port --project
@@ -20,6 +20,10 @@ python:
   Model: folder trust_remote_code?
   Reply: answer thought skipped p_skip completion tokens frame
   Row: images question answer thought? split? columns? kind? group? where? problem? options?
+  open_project: folder?
+  OpenProject.run: self experiment until? arms? set?
+  OpenProject.status: self experiment?
+  OpenProject.sql: self query parameters?
   Model.ask: self image question mode? threshold? kind?
   Model.predict: self frame mode? threshold? kind? question? image_root? batch_size?
 keys:
@@ -44,9 +48,10 @@ keys:
   trl: activation_checkpointing adam_beta1 adam_beta2 adam_epsilon lr_scheduler_type max_grad_norm warmup_steps
     weight_decay
   tuning: method|lora|full rank vision
+  validation: every examples keep|last|best
   vllm: python tensor_parallel gpu_memory
   top: model revision trust_remote_code precision|auto|float32|bfloat16 seeds image prompt thoughts corpus tuning sft
-    grpo choice scoring evaluate execution vllm server report_to|comet_ml|mlflow|swanlab|tensorboard|trackio|wandb
+    validation grpo choice scoring evaluate execution vllm server report_to|comet_ml|mlflow|swanlab|tensorboard|trackio|wandb
     dataset report arms parts
   dataset: fractions group_by limit max_rejected max_pixels seed
   scenes: source kind use scenes task|shapes|sums|receipts
@@ -55,13 +60,15 @@ keys:
   geoqa: source kind use path questions|list|choices
   geometry3k: source kind use path revision choices
   tabmwp: source kind use path problems|1k|all
+  gsm8k: source kind use path
+  svamp: source kind use path
   aitz: source kind use path domains history
   voc: source kind use path questions|count|point classes
   coco: source kind use path questions|count|point classes
   yolo: source kind use path questions|count|point classes
-  table: source kind use columns question offer_labels image_root option_answers label_names coordinates box
+  table: source kind use columns question offer_labels image_root image_optional option_answers label_names coordinates box
     path sheet encoding decimal
-  hub: source kind use columns question offer_labels image_root option_answers label_names coordinates box
+  hub: source kind use columns question offer_labels image_root image_optional option_answers label_names coordinates box
     name config revision
 tables:
   arm_stats: experiment arm checkpoint split mode seeds n accuracy skip_rate mean_thought_tokens mean_tokens
@@ -106,7 +113,8 @@ tables:
   thresholds: experiment arm seed checkpoint split threshold met n skip_rate accuracy mean_tokens
   training_steps: experiment arm seed stage step loss reward kl skip_rate mean_tokens accuracy format_rate
     truncated_rate flat_group_rate seconds
+  validation_steps: experiment arm seed stage step n utility accuracy skip_rate mean_tokens format_rate kept
   verdicts: experiment split arm mode baseline_arm baseline_mode n accuracy baseline_accuracy difference difference_low
     difference_high margin verdict n_needed
 recipes: clevr-comparison clevr-cpu clevr-routing own-data paper-aitz paper-clevr paper-geoqa paper-table2 paper-table3
-  quickstart routing smoke sums tabmwp
+  quickstart routing smoke sums tabmwp word-problems

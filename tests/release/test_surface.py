@@ -37,7 +37,8 @@ def keys():
 def python():
     """A `?` marks an argument that has a default."""
     public = {name: getattr(ton_pipeline, name) for name in ton_pipeline.__all__ if name != "TonError"}
-    methods = {f"Model.{name}": each for name, each in vars(ton_pipeline.Model).items() if name[0] != "_"}
+    classes = ton_pipeline.Model, type(ton_pipeline.open_project())
+    methods = {f"{of.__name__}.{name}": each for of in classes for name, each in vars(of).items() if name[0] != "_"}
     return {
         name: [p.name + "?" * (p.default is not p.empty) for p in inspect.signature(each).parameters.values()]
         for name, each in (public | methods).items()

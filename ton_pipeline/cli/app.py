@@ -85,10 +85,17 @@ def run(
         bool, typer.Option("--trial", help="Run a few steps of each stage, and project the rest.")
     ] = False,
     project: Folder = None,
+    edits: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Run a copy with this value. A list, `[1, 2]`, is a sweep."),
+    ] = None,
 ) -> None:
     """Materialize what is stale or missing, and print the results."""
     from ton_pipeline.cli.run import run_experiment
+    from ton_pipeline.cli.variants import read_edits, write_variant
 
+    if edits:
+        experiment = write_variant(_project(context, project), experiment, read_edits(edits))
     run_experiment(_project(context, project), experiment, until, arm or [], trial=trial)
 
 
@@ -144,7 +151,7 @@ def sql(
     from ton_pipeline.results.warehouse.query import query as run_query
 
     printers = {Format.table: printing.print_table, Format.csv: printing.print_csv, Format.json: printing.print_json}
-    printers[output](run_query(_project(context, project), query))
+    printers[output](run_query(_project(context, project), query, unfinished=True))
     if output == Format.table and "history" not in query.lower():
         printing.print_out_of_date(_project(context, project))
 
@@ -191,7 +198,8 @@ def export(
 @app.command()
 def ask(
     folder: Export,
-    images: Annotated[list[Path], typer.Argument(exists=True, dir_okay=False)],
+    images: Annotated[list[Path] | None, typer.Argument(exists=True, dir_okay=False)] = None,
+    *,
     question: str,
     mode: ModeOption = Mode.auto,
     threshold: Threshold = None,
@@ -199,10 +207,10 @@ def ask(
     as_json: AsJson = False,
     kind: Kind = None,
 ) -> None:
-    """Ask an exported model one question about one or more images, and see whether it thought."""
+    """Ask an exported model one question, after its images if it has any, and see whether it thought."""
     from ton_pipeline.cli.export import ask_model
 
-    ask_model(folder, images, question, mode.value, threshold, kind, trust=trust, as_json=as_json)
+    ask_model(folder, images or [], question, mode.value, threshold, kind, trust=trust, as_json=as_json)
 
 
 @app.command()

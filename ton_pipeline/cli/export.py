@@ -13,6 +13,7 @@ from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.project import Project
 from ton_pipeline.results.publishing import publish
 from ton_pipeline.results.report.freshness import mark_reports
+from ton_pipeline.results.report.origin import kept_steps
 from ton_pipeline.runtime.inventory import Inventory
 from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.plan import Node, Plan
@@ -47,7 +48,9 @@ def export_arm(project: Project, experiment: str, folder: Path, arm: str | None,
     os.environ.update(machine.QUIET)
     from ton_pipeline.results.export.writing import export
 
-    misjudged = export(publish(project), scores.parents["predictions"], folder.resolve())
+    misjudged = export(inventory := publish(project), scores.parents["predictions"], folder.resolve())
+    for line in kept_steps({n.stage.name: found for n in scores.lineage() if (found := inventory.outputs.find(n))}):
+        print(line)
     print(f"Wrote {folder}. `ton predict` and `ton serve` take it, and its README.md says how else to load it.")
     if misjudged:
         print(

@@ -37,8 +37,18 @@ def json_schema() -> Schema:
 
 def attach_schema(experiment: Path) -> None:
     """Writes the schema beside the file, and names it there as the YAML language server expects."""
-    write_json(experiment.with_name(FILE), json_schema())
+    write_json(experiment.with_name(FILE), with_sweeps(json_schema()))
     experiment.write_bytes(f"# yaml-language-server: $schema={FILE}\n".encode() + experiment.read_bytes())
+
+
+def with_sweeps(schema: Any) -> Any:
+    """Any single value of an arm may be a list of them."""
+    if not isinstance(schema, dict):
+        return list(map(with_sweeps, schema)) if isinstance(schema, list) else schema
+    single = ("boolean", "integer", "null", "number", "string")
+    if "title" in schema and all(each.get("type") in single for each in schema.get("anyOf", [schema])):
+        return {"description": schema.get("description", ""), "anyOf": [schema, {"type": "array", "items": schema}]}
+    return {name: each if name in ("dataset", "Report") else with_sweeps(each) for name, each in schema.items()}
 
 
 def _keys(properties: Schema) -> Schema:

@@ -13,6 +13,16 @@ from ton_pipeline.runtime.job import Event
 LINE_SECONDS = 30
 
 
+def _clock(seconds: float) -> str:
+    return "{}:{:02}".format(*divmod(round(seconds), 60))
+
+
+def _time_left(first: tuple[float, Event], at: float, event: Event) -> str:
+    """By the pace since the first report, which leaves out the loading and what was done before a resume."""
+    done, left = event.done - first[1].done, (event.total or 0) - event.done
+    return f", {_clock(left * (at - first[0]) / done)} left" if done > 0 and left > 0 else ""
+
+
 class Display:
     def __init__(self) -> None:
         self.console = Console(stderr=True, soft_wrap=True)
@@ -31,6 +41,7 @@ class Display:
         self._tasks: dict[str, tuple[str, TaskID]] = {}
         self._started: dict[str, float] = {}
         self._printed: dict[str, float] = {}
+        self._first: dict[str, tuple[float, Event]] = {}
         self.after: Callable[[str], None] = lambda asset: None
         """Is called with each asset that has been computed."""
 
@@ -49,18 +60,18 @@ class Display:
         if event.total is None:
             self.warn(f"{asset}: {event.text}")
             return
+        if asset not in self._first or self._first[asset][1].text != event.text:
+            self._first[asset] = at, event
         task = self._show(asset, event.text, event.total)
         self._bars.update(task, completed=event.done, total=event.total, detail=event.detail)
         if not self.console.is_terminal and at - self._printed[asset] > LINE_SECONDS:
             self._printed[asset] = at
-            self.console.print(Text(f"  {asset} {event}"))
+            self.console.print(Text(f"  {asset} {event}{_time_left(self._first[asset], at, event)}"))
 
     def finished(self, asset: str, at: float, *, computed: bool) -> None:
         self._hide(asset)
-        minutes, seconds = divmod(round(at - self._started[asset]), 60)
-        self.console.print(
-            Text.assemble(("✓ ", "green"), asset, f"  {minutes}:{seconds:02}" if computed else "  from the store")
-        )
+        took = _clock(at - self._started[asset]) if computed else "from the store"
+        self.console.print(Text.assemble(("✓ ", "green"), f"{asset}  {took}"))
         if computed:
             self.after(asset)
 

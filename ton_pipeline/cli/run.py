@@ -8,6 +8,7 @@ from ton_pipeline.cli.printing import print_table
 from ton_pipeline.cli.progress import Display
 from ton_pipeline.cli.selection import experiment_name, nodes_of, select
 from ton_pipeline.cli.summary import summary
+from ton_pipeline.cli.trackers import fill_trackers
 from ton_pipeline.cli.understood import understood
 from ton_pipeline.importing import import_for_good
 from ton_pipeline.project import Project, recipes
@@ -51,6 +52,7 @@ def run_experiment(project: Project, experiment: str, until: str | None, arms: l
             )
 
     display.after = explain
+    computed = [node for node in nodes if not outputs.find(node)]
     has_history = (project.state / "dagster").exists()
     if pending := [node for node in nodes if not (has_history and is_recorded(node, outputs))]:
         start_forkserver(project)
@@ -65,6 +67,8 @@ def run_experiment(project: Project, experiment: str, until: str | None, arms: l
         inventory = publish(project)
     for asset in list(datasets) if until == "dataset" else ():
         explain(asset)
+    for line in fill_trackers(inventory.outputs, nodes, computed):
+        display.console.print(line, markup=False, highlight=False)
     print_table(_results(project, nodes))
     mark_reports(inventory)
     for scored in dict.fromkeys(node.experiment for node in nodes if node.stage.name == "scores"):

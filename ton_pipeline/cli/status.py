@@ -13,6 +13,7 @@ from ton_pipeline.project import Project
 from ton_pipeline.results.report.freshness import mark_reports, report_status
 from ton_pipeline.results.warehouse.build import is_current
 from ton_pipeline.runtime.inventory import Inventory
+from ton_pipeline.runtime.plan import Plan
 from ton_pipeline.runtime.planner import plan_project
 from ton_pipeline.runtime.status import Status, status_of
 from ton_pipeline.stages import STAGES
@@ -20,8 +21,8 @@ from ton_pipeline.stages import STAGES
 COLORS = {"fresh": "green", "stale": "yellow", "missing": "dim"}
 
 
-def show_status(project: Project, experiment: str | None, *, as_json: bool) -> None:
-    inventory = Inventory(plan := plan_project(project, STAGES))
+def statuses_of(plan: Plan, experiment: str | None) -> list[Status]:
+    project, inventory = plan.project, Inventory(plan)
     with contextlib.suppress(OSError):  # the project may be read-only
         mark_reports(inventory)
     nodes = nodes_of(plan, experiment_name(experiment)) if experiment else plan.all_nodes()
@@ -34,8 +35,11 @@ def show_status(project: Project, experiment: str | None, *, as_json: bool) -> N
             if is_current(inventory)
             else Status("warehouse", "stale", "its inputs changed")
         )
-    statuses += [report_status(inventory, name) for name in dict.fromkeys(node.experiment for node in nodes)]
+    return statuses + [report_status(inventory, name) for name in dict.fromkeys(node.experiment for node in nodes)]
 
+
+def show_status(project: Project, experiment: str | None, *, as_json: bool) -> None:
+    statuses = statuses_of(plan := plan_project(project, STAGES), experiment)
     if as_json:
         print(json.dumps([asdict(status) for status in statuses]))
     else:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ton_pipeline.results.report.advice import advice
 from ton_pipeline.results.report.findings import Findings, findings
+from ton_pipeline.results.report.origin import kept_steps, origin_of
 from ton_pipeline.runtime.inventory import Inventory
 from ton_pipeline.runtime.plan import Plan
 from ton_pipeline.runtime.store.tables import Record
@@ -23,6 +24,7 @@ def summary(inventory: Inventory, experiment: str) -> list[str]:
     plan, found = inventory.plan, findings(inventory, experiment)
     own, baseline = found.judged, found.baseline
     lines = [f"{experiment}, on {own['n']} {found.split} examples:", _result(own), *_budgets(inventory, found)]
+    lines += [f"  {line}" for line in kept_steps(origin_of(inventory, found).stages)] * (own["seeds"] == 1)
     step = advice(found)
     last = f"Next, {step.step}: {_command(plan, *step.command)}"
     if baseline is None:

@@ -15,7 +15,7 @@ from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.plan import Node, Plan
 from ton_pipeline.runtime.runs import running
 from ton_pipeline.stages.common.trial import DISAGREEMENT, resolvable_margin, shortened
-from ton_pipeline.stages.dataset.examples import read_examples
+from ton_pipeline.stages.dataset.examples import read_examples, subject_of
 
 
 class _Stopwatch(Display):
@@ -44,10 +44,11 @@ def run_trial(plan: Plan, nodes: list[Node], display: Display) -> None:
     for dataset in datasets:
         examples = _examples(plan.project, dataset)
         rows += _projections(plan, [node for node in nodes if node.experiment == dataset.experiment], examples)
-        if images := len({example.images for example in examples if example.split == "test"}):
+        if subjects := {subject_of(example) for example in examples if example.split == "test"}:
+            noun = "questions" if any(isinstance(subject, str) for subject in subjects) else "images"
             margins.append(
-                f"The {images} test images of {dataset.experiment} resolve a difference in accuracy of about "
-                f"{100 * resolvable_margin(images):.0f} points, if two models differ on {DISAGREEMENT:.0%}."
+                f"The {len(subjects)} test {noun} of {dataset.experiment} resolve a difference in accuracy of about "
+                f"{100 * resolvable_margin(len(subjects)):.0f} points, if two models differ on {DISAGREEMENT:.0%}."
             )
     total = ("all", max((row[1] for row in rows), default=None), sum(row[2] for row in rows))
     print_table(Result(["asset", "peak GB", "projected hours"], [*rows, total]))

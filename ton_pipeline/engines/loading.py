@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoModelForImageTextToText
 
 from ton_pipeline import machine
 from ton_pipeline.engines.features import FeatureCache
 from ton_pipeline.engines.prompter import Prompter
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest
+from ton_pipeline.modeling.families import auto_class
 from ton_pipeline.modeling.packed import PackedModel
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.params import ModelParams
@@ -113,9 +113,17 @@ class ModelSource:
         """An adapter comes merged, unless it is to be trained further."""
         saved = self.saved(checkpoint)
         weights = self.folder if is_adapter(saved) else saved
-        model: Any = AutoModelForImageTextToText.from_pretrained(
-            weights, dtype=dtype or self.dtype, trust_remote_code=self.params.trust_remote_code
+        model, loading = auto_class(self.prompter.config).from_pretrained(
+            weights,
+            dtype=dtype or self.dtype,
+            trust_remote_code=self.params.trust_remote_code,
+            output_loading_info=True,
         )
+        if missing := sorted(loading["missing_keys"]):
+            raise TonError(
+                f"model: {weights} lacks {len(missing)} of its weights, which would be drawn at random: "
+                f"{', '.join(missing[:5])}{', …' * (len(missing) > 5)}. Download or save the model again."
+            )
         if is_adapter(saved):
             from peft import PeftModel
 

@@ -56,12 +56,13 @@ def vllm_engine(
         "model": str(weights),
         "dtype": source.params.precision,
         "max_model_len": min(limits.tokens, prompter.context),
-        "limit_mm_per_prompt": {"image": limits.images, "video": 0},
-        "mm_processor_kwargs": prompter.image_options,
         "tensor_parallel_size": settings.tensor_parallel,
         "gpu_memory_utilization": settings.gpu_memory or share_beside_trainer or 0.9,
         "trust_remote_code": source.params.trust_remote_code,
     }
+    if prompter.sees:
+        options["limit_mm_per_prompt"] = {"image": limits.images, "video": 0}
+        options["mm_processor_kwargs"] = prompter.image_options
     if share_beside_trainer:  # vLLM sizes its workspace by these limits
         options |= {"enable_sleep_mode": True, "max_num_seqs": 64, "max_num_batched_tokens": max(2048, limits.tokens)}
     return VllmEngine(prompter, settings.python, options | lora, gpus)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from PIL import Image as Pillow
 from torch import Tensor
 from transformers import GenerationConfig
 
@@ -38,20 +37,15 @@ class PlainEngine:
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
         prompter, steering = self.prompter, Steering(requests)
-        inputs = prompter.processor(
-            text=[request.prompt.text for request in requests],
-            images=[[Pillow.open(image) for image in request.prompt.images] for request in requests],
-            add_special_tokens=False,
-            padding=True,
-            return_tensors="pt",
-        ).to(self.model.device)
+        texts, images = [request.prompt.text for request in requests], [request.prompt.images for request in requests]
+        inputs = prompter.inputs(texts, images, padding=True, return_tensors="pt").to(self.model.device)
         sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
         config = GenerationConfig(
             max_new_tokens=max_tokens,
             do_sample=temperature > 0,
             eos_token_id=sorted(prompter.end_ids),
             pad_token_id=prompter.tokenizer.pad_token_id,
-            suppress_tokens=[prompter.image_id],
+            suppress_tokens=prompter.never_sampled or None,
             **sampling,
         )
         # `generate` fills every unset field from the model's own config, so that one is put aside.

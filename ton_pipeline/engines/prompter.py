@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 from pathlib import Path
@@ -18,7 +19,7 @@ from ton_pipeline.answers.prompts import Template
 from ton_pipeline.answers.scoring import SPATIAL
 from ton_pipeline.errors import TonError
 from ton_pipeline.example import Example
-from ton_pipeline.modeling.families import family_of
+from ton_pipeline.modeling.families import NO_IMAGE, family_of, image_token
 from ton_pipeline.modeling.packed import FeatureStore, PackedModel
 from ton_pipeline.modeling.sequences import Ids, Prompt
 from ton_pipeline.runtime.experiment.settings import Image
@@ -61,9 +62,16 @@ class Prompter:
             own_code = "It runs code of its own. If you trust that, set `trust_remote_code: true`."
             cause = own_code if "custom code" in str(error) else str(error).splitlines()[0]
             raise TonError(f"model: {folder} does not load. {cause}") from error
-        if not hasattr(self.processor, "image_processor") or not self.processor.chat_template:
-            raise TonError(f"model: {folder} is not a vision-language model with a chat template. Choose one that is.")
-        self.tokenizer = self.processor.tokenizer
+        self.image_id = image_token(self.config)
+        self.sees = self.image_id != NO_IMAGE
+        """A text-only model does not, and its processor is its tokenizer."""
+        if self.sees != hasattr(self.processor, "image_processor"):
+            raise TonError(f"model: {folder} is not a vision-language model with an image token and a processor.")
+        if not self.processor.chat_template:
+            raise TonError(f"model: {folder} has no chat template. Choose the family's Instruct model.")
+        self.tokenizer = self.processor.tokenizer if self.sees else self.processor
+        if self.tokenizer.pad_token is None:
+            self.tokenizer.pad_token = self.tokenizer.eos_token
         if BASE_START in self.processor.chat_template:  # an export, whose template would add an instruction to ours
             self.processor.chat_template = self.processor.chat_template.split(BASE_START, 1)[1].rsplit(BASE_END, 1)[0]
             self.tokenizer.response_template = None
@@ -77,7 +85,7 @@ class Prompter:
             (self.family.coordinates if self.family else "unit") if coordinates == "auto" else coordinates
         )
         self.context: int = self.config.get_text_config().max_position_embeddings
-        self.image_id: int = self.config.image_token_id
+        self.never_sampled = [self.image_id] if self.sees else []
         self._slots: dict[tuple[int, int], tuple[Ids, Tensor | None]] = {}
         self._pixels = functools.lru_cache(maxsize=32)(self._read_pixels)
         control = [t.content for t in self.tokenizer.added_tokens_decoder.values() if t.special]
@@ -94,20 +102,30 @@ class Prompter:
         return str(self.tokenizer.decode(body, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def prompt(self, example: Example, template: Template) -> Prompt:
+        if example.images and not self.sees:
+            raise TonError(
+                f"model: this `{self.config.model_type}` model reads only text, and example {example.example_id} has "
+                "an image. Choose a vision-language model."
+            )
         slots = [self._slot(image) for image in example.images] if self.family else []
         frame = self._frame(example, slots)
         message = template(example, frame)
         self.refuse_control_tokens(message, example)
         text = self._render(message, len(example.images))
         if not self.family:
-            images = [Pillow.open(image) for image in example.images]
-            ids = self.processor(text=[text], images=[images], add_special_tokens=False)["input_ids"][0]
+            ids = self.inputs([text], [example.images])["input_ids"][0]
             return Prompt(message, text, example.images, tuple(map(int, ids)), (), frame)
         pending = iter(slots)
         ids = [
             each for token in self.encode(text) for each in (next(pending)[0] if token == self.image_id else [token])
         ]
         return Prompt(message, text, example.images, tuple(ids), tuple(g for _, g in slots if g is not None), frame)
+
+    def inputs(self, texts: list[str], images: Sequence[Sequence[Path]], **options: Any) -> Any:
+        """The processor's own output, for the plain path."""
+        if any(images):
+            options["images"] = [[Pillow.open(image) for image in own] for own in images]
+        return self.processor(text=texts, add_special_tokens=False, **options)
 
     def target_text(self, completion: str) -> str:
         """A completion as the chat template writes it, through the end token."""
@@ -131,7 +149,7 @@ class Prompter:
     @functools.cached_property
     def reply_header(self) -> str:
         """What the template writes to make the model reply, such as `Assistant:`."""
-        turns = [{"role": "user", "content": [{"type": "text", "text": "?"}]}]
+        turns = [self._turn("user", "?")]
         return self._render("?", 0).removeprefix(self.processor.apply_chat_template(turns, tokenize=False))
 
     @functools.cached_property
@@ -150,10 +168,14 @@ class Prompter:
         with Pillow.open(image) as opened:
             return dict(self.processor.image_processor(images=[[opened]], return_tensors="pt"))
 
+    def _turn(self, role: str, text: str, images: int = 0) -> dict[str, Any]:
+        parts = [*[{"type": "image"}] * images, {"type": "text", "text": text}]
+        return {"role": role, "content": parts if self.sees else text}
+
     def _render(self, message: str, images: int, reply: str | None = None) -> str:
-        turns = [{"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": message}]}]
+        turns = [self._turn("user", message, images)]
         if reply is not None:
-            turns.append({"role": "assistant", "content": [{"type": "text", "text": reply}]})
+            turns.append(self._turn("assistant", reply))
         return str(self.processor.apply_chat_template(turns, tokenize=False, add_generation_prompt=reply is None))
 
     def _assistant_turn(self) -> tuple[str, str]:

@@ -112,7 +112,7 @@ class RemoteEngine:
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
             "stop_token_ids": sorted(self.prompter.end_ids),
-            "logit_bias": dict.fromkeys((self.prompter.image_id, *refused), -100),
+            "logit_bias": dict.fromkeys((*self.prompter.never_sampled, *refused), -100),
         }
 
     def _checked(self, calls: list[Call]) -> list[Reply]:

@@ -55,7 +55,9 @@ class _Engine:
         prompts, parameters, read = [], [], functools.cache(lambda path: Image.open(path).convert("RGB"))
         for call in calls:
             images = list(map(read, call["images"]))
-            prompts.append({"prompt_token_ids": call["ids"], "multi_modal_data": {"image": images}})
+            prompts.append(
+                {"prompt_token_ids": call["ids"]} | ({"multi_modal_data": {"image": images}} if images else {})
+            )
             bias = {int(token): value for token, value in call["sampling"]["logit_bias"].items()}
             parameters.append(
                 vllm.SamplingParams(**call["sampling"] | {"logit_bias": bias}, logprobs=0, detokenize=False)

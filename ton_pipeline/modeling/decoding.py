@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ton_pipeline.modeling.families import NO_IMAGE
 from ton_pipeline.modeling.kv_cache import Prefill, arrange
 from ton_pipeline.modeling.lean_layers import LeanLayers
 from ton_pipeline.modeling.packed import PackedModel
@@ -80,7 +81,8 @@ class EmbeddedEngine:
 
         for length in range(1, max_tokens + 1):
             logits_RV = model.model.get_output_embeddings()(hidden_RD).float()
-            logits_RV[:, model.image_id] = -torch.inf
+            if model.image_id != NO_IMAGE:
+                logits_RV[:, model.image_id] = -torch.inf
             _extend(rows, logits_RV, temperature)
             forks: dict[tuple[int, int], list[_Sample]] = {}
             for row, members in enumerate(rows):

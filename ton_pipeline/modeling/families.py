@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+NO_IMAGE = -1
+"""The image token of a text-only model, which equals none of its tokens."""
 _PROJECTIONS = r"\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj"
 
 
@@ -20,6 +23,9 @@ class Family:
     def lora_targets(self) -> str:
         # A bare `q_proj` would also match the vision tower, and spoil the cached features.
         return rf"model\.{self.language_model}{_PROJECTIONS}"
+
+    def decoder(self, backbone: Any) -> Any:
+        return getattr(backbone, self.language_model)
 
     def limit_images(self, processor: Any, config: Any, min_pixels: int, max_pixels: int) -> dict[str, Any]:
         """Sets the processor's image size, and returns the same as arguments for vLLM's copy of it."""
@@ -48,6 +54,28 @@ class Family:
 
     def vision(self, backbone: Any) -> list[nn.Module]:
         return [getattr(backbone, name) for name in self.vision_modules]
+
+
+class TextOnly(Family):
+    """The backbone is itself the language model."""
+
+    vision_modules = ()
+
+    @property
+    def lora_targets(self) -> str:
+        return rf"model{_PROJECTIONS}"
+
+    def decoder(self, backbone: Any) -> Any:
+        return backbone
+
+    def limit_images(self, processor: Any, config: Any, min_pixels: int, max_pixels: int) -> dict[str, Any]:
+        return {}
+
+    def patches_per_token(self, config: Any) -> int:
+        return 0
+
+    def image_tokens(self, config: Any, max_pixels: int) -> int:
+        return 0
 
 
 class SmolVlm(Family):
@@ -125,7 +153,17 @@ FAMILIES: dict[str, Family] = {
     "smolvlm": SmolVlm(),
     "qwen2_5_vl": QwenVl(),
     "qwen3_vl": Qwen3Vl(),
+    "llama": TextOnly(),
+    "qwen2": TextOnly(),
 }
+
+
+def image_token(config: Any) -> int:
+    return int(getattr(config, "image_token_id", NO_IMAGE))
+
+
+def auto_class(config: Any) -> Any:
+    return AutoModelForCausalLM if image_token(config) == NO_IMAGE else AutoModelForImageTextToText
 
 
 def family_of(config: Any) -> Family | None:

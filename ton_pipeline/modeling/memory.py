@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from transformers import AutoModelForImageTextToText
 
-from ton_pipeline.modeling.families import Family
+from ton_pipeline.modeling.families import Family, auto_class
 from ton_pipeline.modeling.packed import HEAD_LOGITS
 
 Parts = dict[str, float]
@@ -60,17 +59,14 @@ class Shape:
     @classmethod
     def of(cls, config: Any, family: Family) -> Self:
         with torch.device("meta"):
-            model = AutoModelForImageTextToText.from_config(config)
-        layers = getattr(model.model, family.language_model).layers
-        text, vision, attention = config.get_text_config(), config.vision_config, layers[0].self_attn
+            model = auto_class(config).from_config(config)
+        layers = family.decoder(model.model).layers
+        text, attention = config.get_text_config(), layers[0].self_attn
         widths = attention.q_proj.out_features, attention.k_proj.out_features
-        depth = getattr(vision, "depth", None) or vision.num_hidden_layers
-        tower = [name for module in family.vision(model.model) for name, _ in module.named_modules()]
-        gated = any(name.endswith("0.mlp.gate_proj") for name in tower)
         adapted = (module for name, module in model.named_modules() if re.fullmatch(family.lora_targets, name))
         return cls(
             Tower(len(layers), text.hidden_size, text.intermediate_size, *widths, True, hasattr(attention, "q_norm")),
-            Tower(depth, vision.hidden_size, vision.intermediate_size, vision.hidden_size, vision.hidden_size, gated),
+            _vision_tower(config, family.vision(model.model)),
             text.vocab_size,
             family.patches_per_token(config),
             _count(model),
@@ -82,6 +78,15 @@ class Shape:
     def cache(self, tokens: int, width: int) -> float:
         """The keys and values of that many tokens."""
         return tokens * 2 * self.text.layers * self.text.keys * width
+
+
+def _vision_tower(config: Any, modules: list[torch.nn.Module]) -> Tower:
+    if not modules:
+        return Tower(0, 0, 0, 0, 0, False)
+    vision = config.vision_config
+    depth = getattr(vision, "depth", None) or vision.num_hidden_layers
+    gated = any(name.endswith("0.mlp.gate_proj") for module in modules for name, _ in module.named_modules())
+    return Tower(depth, vision.hidden_size, vision.intermediate_size, vision.hidden_size, vision.hidden_size, gated)
 
 
 def _count(module: torch.nn.Module) -> int:

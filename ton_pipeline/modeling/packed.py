@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ton_pipeline.modeling import attention
-from ton_pipeline.modeling.families import Family
+from ton_pipeline.modeling.families import Family, image_token
 from ton_pipeline.modeling.linear import onednn_is_faster, use_onednn
 from ton_pipeline.modeling.lora import fuse_adapters
 from ton_pipeline.modeling.packing import Pack, Row, pack_rows
@@ -42,11 +42,11 @@ class PackedModel:
         cache: FeatureStore | None = None,
     ) -> None:
         self.model, self.family, self.end_ids, self.pixels, self.cache = model, family, end_ids, pixels, cache
-        self.image_id: int = model.config.image_token_id
+        self.image_id = image_token(model.config)
         self.kernel: Kernel | None = None
         """Set it to take a GPU's way through attention on any device."""
         self.backbone = model.model
-        self.language_model = getattr(self.backbone, self.family.language_model)
+        self.language_model = family.decoder(self.backbone)
         model.set_attn_implementation(attention.NAME)
         if model.device.type == "cpu" and onednn_is_faster():
             use_onednn(model)

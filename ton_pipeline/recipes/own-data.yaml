@@ -22,6 +22,7 @@ corpus:
   dropout: 0.5
 sft: {epochs: 2, batch_size: 16}
 grpo: {steps: 100, prompts_per_step: 8, generations: 8, max_tokens: 384}
+validation: {every: 50, keep: best}  # each stage keeps the weights that do best on the validation split
 evaluate: {max_tokens: 384}
 report: {baseline: always-think, margin: 0.05}  # the loss of accuracy that you accept
 

@@ -8,6 +8,7 @@ from ton_pipeline.results.warehouse.build import rebuild
 from ton_pipeline.runtime.inventory import Inventory
 from ton_pipeline.runtime.planner import plan_project
 from ton_pipeline.stages import STAGES
+from ton_pipeline.stages.common import live
 
 
 def publish(project: Project) -> Inventory:
@@ -17,4 +18,6 @@ def publish(project: Project) -> Inventory:
         inventory = Inventory(plan_project(project, STAGES))
         rebuild(inventory)
         mark_reports(inventory)
+        outputs, training = inventory.outputs, (node for node in inventory.plan.all_nodes() if node.stage.trains)
+        live.keep_only(project, {outputs.key(node) for node in training if not outputs.find(node)})
     return inventory

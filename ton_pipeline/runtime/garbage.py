@@ -54,10 +54,11 @@ class Garbage:
         outputs = {name: [f for f in found if not f.suffix and not kept(f.name)] for name, found in folders.items()}
         stored = self._inventory.stored
         shared = {file for stage, each in stored if kept(each.key) for file in stage.shared_files(project, each)}
+        checkpoints = [file for of in (project.checkpoint, project.end_state) for file in of("").parent.glob("*.pt")]
         return {
             **outputs,
             "images": [file for file in project.images.glob("*/[!.]*") if file not in shared],
-            "checkpoints": [file for file in project.checkpoint("").parent.glob("*.pt") if not kept(file.stem)],
+            "checkpoints": [file for file in checkpoints if not kept(file.stem)],
             "leftovers": leftovers(project),
         }
 

@@ -29,7 +29,10 @@ def replies(wrong=lambda n, mode: False, skips=lambda n: n % 2, thought="It is a
 
 @pytest.fixture
 def report(project, tiny, monkeypatch):
-    """A function from a script and experiment keys to the report's text. Question n is about image n."""
+    """A function from a script and experiment keys to the report's text. Question n is about image n.
+
+    With a `model` of its own, the table has no images.
+    """
 
     def of(reply, **keys):
         def complete(job, source, checkpoint, asked, *_):
@@ -48,7 +51,8 @@ def report(project, tiny, monkeypatch):
             (f"{n}.png", f"Row {n}?", "a" if n % 10 == 9 and keys.get("mixed") else 1, "I see.", split, f"}}<i>{n % 3}")
             for n, split in enumerate(splits)
         ]
-        write_csv(project.root / "data/t.csv", [("image", "question", "answer", "thought", "split", "line"), *rows])
+        table, first = [("image", "question", "answer", "thought", "split", "line"), *rows], int("model" in keys)
+        write_csv(project.root / "data/t.csv", [row[first:] for row in table])
         keys.pop("mixed", None)
         experiment = {"model": str(tiny("smolvlm")), "dataset": {"path": "data/t.csv"}, "sft": None, "grpo": None}
         evaluate = {"timed": 0, "direct": False} | keys.pop("evaluate", {})
@@ -103,6 +107,12 @@ def test_a_fail_lists_every_mistake_under_its_filters(report, project, monkeypat
     monkeypatch.setattr(mistakes, "MOST", 10)
     show_report(project, "exp")
     assert "wrong on 62 of the 120 questions. This page lists 10 of them" in text_of(project)
+
+
+def test_a_text_only_model_has_a_verdict_and_its_mistakes_without_pictures(report, project, tiny):
+    text = report(replies(lambda n, mode: n < 4), model=str(tiny("llama")))
+    assert "Ship it" in text and "wrong on 4 of the 120 questions" in text and "Row 3?" in text
+    assert "The example's image" not in project.report("exp").read_text()
 
 
 def test_an_inconclusive_verdict_says_how_many_examples_would_settle_it(report):

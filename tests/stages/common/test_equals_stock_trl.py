@@ -9,7 +9,7 @@ import torch
 from transformers import TrainerCallback
 
 from tests.helpers import SKIP, example, model_source
-from tests.tiny_models import FAMILIES
+from tests.tiny_models import FAMILIES, TEXT_FAMILIES
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.bench.scripted import _ScriptedEngine, scripted_trainer
@@ -66,6 +66,7 @@ def assert_same(ours, stock):
 
 
 def tasks(source, folder, images=1):
+    images *= source.prompter.sees
     sizes = [(56, 56), (112, 56), (56, 112), (56, 56)]
     examples = [example(folder, i, "How many" + " red" * i + "?", size=s, images=images) for i, s in enumerate(sizes)]
     return [Task(each, source.prompter.prompt(each, think_prompt)) for each in examples]
@@ -111,6 +112,13 @@ def test_grpo_with_long_branches_a_chunked_head_and_two_images(project, tiny, fa
     assert_same(
         *(grpo_step(project, tiny(family), TUNINGS["vision"], 0.04, ours=ours, **options) for ours in (True, False))
     )
+
+
+@pytest.mark.parametrize(
+    ("family", "tuning"), [*zip(TEXT_FAMILIES, ["lora", "full"], strict=True), ("qwen2_5_vl", "lora")]
+)
+def test_grpo_on_text_alone(project, tiny, family, tuning):
+    assert_same(*(grpo_step(project, tiny(family), TUNINGS[tuning], 0.04, ours=o, images=0) for o in (True, False)))
 
 
 @pytest.mark.parametrize("trl", [{"loss_type": "dr_grpo"}, {"use_bias_correction_kl": True}], ids=str)
@@ -163,6 +171,11 @@ def test_sft(project, tiny, family, tuning):
     """For Qwen models stock TRL averages the passes' means, so it gives the step's mean only in one pass."""
     ours = sft_step(project, tiny(family), TUNINGS[tuning], 2, ours=True)
     assert_same(ours, sft_step(project, tiny(family), TUNINGS[tuning], 4, ours=False))
+
+
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
+def test_sft_on_text_alone(project, tiny, family):
+    assert_same(*(sft_step(project, tiny(family), TUNINGS["lora"], 2, ours=ours) for ours in (True, False)))
 
 
 def test_the_importance_correction_weighs_a_long_thought_as_it_does_a_skip(project, tiny, monkeypatch):

@@ -23,6 +23,7 @@ from ton_pipeline.errors import TonError
 from ton_pipeline.modeling.lean_layers import LeanLayers
 from ton_pipeline.stages.common import training
 from ton_pipeline.stages.common.model import model_of
+from ton_pipeline.stages.common.step_log import StepLog
 from ton_pipeline.stages.common.weights import save_weights, trainable_model
 from ton_pipeline.stages.grpo import run as grpo
 from ton_pipeline.stages.sft.keys import Tuning
@@ -262,7 +263,7 @@ def test_weights_that_the_last_step_ruins_are_never_stored(project, finished, mo
         if state.global_step == 2:
             next(weight for weight in model.parameters() if weight.requires_grad).data[0] = torch.nan
 
-    monkeypatch.setattr(training.StepLog, "on_step_end", ruin)
+    monkeypatch.setattr(StepLog, "on_step_end", ruin)
     write_experiment(project, finished | {"seeds": [1], "execution": {"checkpoint_seconds": 0}})
     with pytest.raises(TonError, match="The weights are not finite at step 2"):
         run(project)

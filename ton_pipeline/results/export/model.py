@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from PIL import Image
-from transformers import AutoModelForImageTextToText
 
 from ton_pipeline.answers.completion import read_completion
 from ton_pipeline.engines.loading import device
@@ -17,6 +16,7 @@ from ton_pipeline.engines.prompter import Prompter
 from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.example import Example
 from ton_pipeline.modeling.decoding import EmbeddedEngine
+from ton_pipeline.modeling.families import auto_class
 from ton_pipeline.modeling.sequences import Engine, Generation, Prompt, Request
 from ton_pipeline.project import Project
 from ton_pipeline.results.export.predicting import BATCH_SIZE, Journal, Reply, Result, added_columns, predict
@@ -40,7 +40,7 @@ class Model:
         self._prompter = prompter = Prompter(
             Path(folder), settings.image, settings.coordinates, remote_code=trust_remote_code
         )
-        model = AutoModelForImageTextToText.from_pretrained(folder, dtype="auto", trust_remote_code=trust_remote_code)
+        model = auto_class(prompter.config).from_pretrained(folder, dtype="auto", trust_remote_code=trust_remote_code)
         model.to(device()).eval().requires_grad_(False)
         self._engine: Engine = PlainEngine(model, prompter)
         if prompter.family:
@@ -48,7 +48,7 @@ class Model:
 
     def ask(
         self,
-        image: Picture | list[Picture],
+        image: Picture | list[Picture] | None,
         question: str,
         mode: str = "auto",
         threshold: float | None = None,
@@ -57,6 +57,7 @@ class Model:
         """`dial` skips where `p_skip` is above the threshold, by default the one chosen on validation.
 
         A model that was trained on several kinds of answer tells the kind from the question, unless `kind` is given.
+        `image` is None for a question in text alone.
         """
         if not isinstance(question, str):
             raise TonError("`ask` takes one question, as text. `predict` answers a table of them.")
@@ -131,8 +132,10 @@ class Model:
 
     def _prompt(self, store: "_ImageStore", question: Question, kind: str | None) -> tuple[Prompt, str]:
         settings, prompter = self._settings, self._prompter
-        if not question.images or not (text := settings.completed(question.text)):
-            raise TonError("it needs a question and at least one image")
+        if not (text := settings.completed(question.text)) or (settings.needs_image and not question.images):
+            raise TonError("it needs a question" + " and at least one image" * settings.needs_image)
+        if question.images and not prompter.sees:
+            raise TonError("the model reads only text, and takes no image")
         kind = kind or settings.kind_of(text)
         example = Example("asked", "", tuple(map(store.file_of, question.images)), text, "", kind)
         prompt = prompter.prompt(example, functools.partial(fill, settings.prompt_of[kind]))
@@ -155,5 +158,5 @@ class _ImageStore:
         return image_path(self._scratch, store_image(self._scratch, source, self._max_pixels).stored)
 
 
-def _listed(image: Picture | list[Picture]) -> list[Picture]:
-    return image if isinstance(image, list) else [image]
+def _listed(image: Picture | list[Picture] | None) -> list[Picture]:
+    return [] if image is None else image if isinstance(image, list) else [image]

@@ -18,7 +18,7 @@ from ton_pipeline.stages.dataset.cells import cell_text
 from ton_pipeline.stages.dataset.checks import trim_question
 from ton_pipeline.stages.dataset.columns import Columns, Roles, names_of
 from ton_pipeline.stages.dataset.dialects import flatten
-from ton_pipeline.stages.dataset.image_cells import read_images
+from ton_pipeline.stages.dataset.image_cells import holds_image, read_images
 from ton_pipeline.stages.dataset.keys import Records, Role
 from ton_pipeline.stages.dataset.options import letter_options, read_options
 from ton_pipeline.stages.dataset.rows import BadRecordError, ImageSource, Row
@@ -68,9 +68,11 @@ class QuestionReader:
         """A text in place of a record or a question says why there is none."""
         self._found: set[Role] = set()
         self._present: dict[str, None] = {}
+        self._names_images = False
         questions = [record if isinstance(record, str) else self._read(record) for record in records]
         if self._present:
-            self._require("image", "Call it `image`, or name it with `--image-column`.")
+            if self.settings.needs_image or self._names_images or "image" in self.named:
+                self._require("image", "Call it `image`, or name it with `--image-column`.")
             if "question" in self.named or not (self.question or self.settings.question):
                 self._require("question", "Call it `question`, name it with `--question-column`, or give `--question`.")
         return questions
@@ -87,6 +89,7 @@ class QuestionReader:
         try:
             flats = flatten({names[str(written)]: _plain(cell) for written, cell in record.items()})
             roles: Roles = self._roles(tuple(cells := flats[0].cells), header)
+            self._names_images |= not self._present and any(map(holds_image, cells.values()))
             self._present |= dict.fromkeys(cells)
             self._found |= {role for role, found in roles.items() if found and found[0] in cells}
             if len(flats) > 1:
@@ -100,6 +103,8 @@ class QuestionReader:
         row = Row([image for cell in given["image"] for image in self._images(cell)], text, "")
         if given["options"] and "choice" in self.settings.prompt_of:
             row.options = read_options(given["options"]) or None
+        if self.settings.needs_image and not row.images:
+            raise BadRecordError("the row has no image")
         trim_question(row)
         if row.options:
             letter_options(row)

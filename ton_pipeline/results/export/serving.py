@@ -63,9 +63,10 @@ def _vllm(folder: Path, prompter: "Prompter", vllm_python: Path | None, flags: l
         "--reasoning-parser=hf",
         "--chat-template-content-format=openai",
         '--override-generation-config={"temperature": 0}',  # vLLM does not read `do_sample`
-        f"--mm-processor-kwargs={json.dumps(prompter.image_options)}",
-        f"--limit-mm-per-prompt={json.dumps({'image': MAX_IMAGES, 'video': 0})}",
     ]
+    if prompter.sees:
+        flags.append(f"--mm-processor-kwargs={json.dumps(prompter.image_options)}")
+        flags.append(f"--limit-mm-per-prompt={json.dumps({'image': MAX_IMAGES, 'video': 0})}")
     python = str(vllm_python.absolute()) if vllm_python else sys.executable
     command = [python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *flags]
     return Server("vllm", folder.name, Path.cwd(), command, {"VLLM_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo"})

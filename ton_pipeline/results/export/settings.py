@@ -29,6 +29,8 @@ class ExportSettings(BaseModel):
     """The question of every training example, if they all had the same."""
     labels: str = ""
     """The line that listed the possible answers under every training question, if there was one."""
+    needs_image: bool = True
+    """Every training example had one."""
     coordinates: str
     frame: Frame | None = None
     """The width and height in whose units points are written, if that is the same for every example."""

@@ -42,6 +42,7 @@ def chat_template(prompter: Prompter, settings: ExportSettings) -> str:
         "labels": settings.labels,
         "labels_start": LABELS,
         "frame": [round(side) for side in settings.frame or ()],
+        "sees": prompter.sees,
         "opening": _as_text(prompter, prompter.forcing.opening),
         "skip": _as_text(prompter, prompter.forcing.skip),
     }

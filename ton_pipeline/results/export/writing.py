@@ -18,6 +18,7 @@ from ton_pipeline.results.export.kinds import cues_of
 from ton_pipeline.results.export.settings import FILE, ExportSettings, fill
 from ton_pipeline.results.export.templates import save_processor
 from ton_pipeline.results.report.findings import findings
+from ton_pipeline.results.report.origin import kept_steps
 from ton_pipeline.results.report.page import TEMPLATES
 from ton_pipeline.results.warehouse.query import rows_of
 from ton_pipeline.runtime.inventory import Inventory
@@ -59,10 +60,12 @@ def export(inventory: Inventory, predictions: Node, folder: Path) -> float:
         run=run,
         params=params,
         lineage=lineage,
+        kept=kept_steps(lineage),
         results=rows_of(project, "skip_stats", run),
         thresholds=thresholds,
         settings=settings,
         misjudged=misjudged,
+        sees=prompter.sees,
         image_options=json.dumps(prompter.image_options),
         suits_vllm=not prompter.family or prompter.family.suits_vllm(prompter.config, settings.image.max_pixels),
     )
@@ -74,7 +77,7 @@ def export(inventory: Inventory, predictions: Node, folder: Path) -> float:
             max_new_tokens=settings.max_tokens,
             eos_token_id=sorted(prompter.end_ids),
             pad_token_id=prompter.tokenizer.pad_token_id,
-            suppress_tokens=[prompter.image_id],
+            suppress_tokens=prompter.never_sampled or None,
         )
         model.save_pretrained(draft)
         save_processor(prompter, settings, draft)
@@ -109,6 +112,7 @@ def _settings(
         cues=cues_of(training) if len(kinds) > 1 else {},
         question=min(questions) if len(questions) == 1 else "",
         labels=min(labels) if len(labels) == 1 else "",
+        needs_image=all(example.images for example in training),
         coordinates=source.prompter.coordinates,
         frame=min(frames) if len(frames) == 1 else None,
         image=job.params.image,

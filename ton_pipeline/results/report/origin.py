@@ -25,6 +25,16 @@ class Origin:
         return str(max(each.manifest["created"] for each in self.stages.values()))[:10]
 
 
+def kept_steps(stages: dict[str, Artifact]) -> list[str]:
+    """A sentence for each stage that kept its best checkpoint."""
+    return [
+        f"{name.upper()} kept the weights of step {each.metrics['kept_step']} of {each.metrics['steps']}, "
+        "which did best on the validation split."
+        for name, each in stages.items()
+        if "kept_step" in each.metrics
+    ]
+
+
 def origin_of(inventory: Inventory, found: Findings) -> Origin:
     entry = next(
         entry

@@ -42,6 +42,9 @@ columns:
   reason: Why it was set aside.
   origin: source, or reverse for one that the base model wrote.
   step: The optimizer step, from 1.
+  validation_steps.step: The optimizer steps before the evaluation. 0 is the model that GRPO starts from.
+  utility: The mean reward under the stage's objective, less the price of a thought.
+  kept: These weights are the stage's output. NULL until the stage ends.
   loss: The training loss.
   reward: Format plus outcome, plus any bonus, less the price of a thought.
   kl: The KL estimate against the model that GRPO started from. NULL where beta is 0.

@@ -32,7 +32,13 @@ def holds(entry: Entry, table: Table) -> bool:
 
 
 def load(
-    db: DuckDBPyConnection, name: str, table: Table, labels: Sequence[str], outputs: list[tuple[Record, Artifact]]
+    db: DuckDBPyConnection,
+    name: str,
+    table: Table,
+    labels: Sequence[str],
+    outputs: list[tuple[Record, Artifact]],
+    *,
+    temporary: bool = False,
 ) -> None:
     """Makes a table of each output's rows, which are led by that output's values of `labels`."""
     columns = {label: "INTEGER" if label == "seed" else "TEXT" for label in labels}
@@ -46,7 +52,7 @@ def load(
         found = db.execute(f"DESCRIBE {' UNION ALL BY NAME '.join(selects)}").fetchall()
         columns |= {column: kind for column, kind, *_ in found if column not in columns}
     declared = ", ".join(f'"{column}" {kind}' for column, kind in columns.items())
-    db.execute(f"CREATE TABLE {name} ({declared})")
+    db.execute(f"CREATE {'TEMP ' if temporary else ''}TABLE {name} ({declared})")
     for start in range(0, len(selects), TOGETHER):
         db.execute(f"INSERT INTO {name} BY NAME {' UNION ALL BY NAME '.join(selects[start : start + TOGETHER])}")
 

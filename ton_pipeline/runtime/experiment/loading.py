@@ -13,6 +13,7 @@ from ton_pipeline.project import Project, recipes
 from ton_pipeline.runtime.experiment.placement import Placement
 from ton_pipeline.runtime.experiment.section import Section
 from ton_pipeline.runtime.experiment.settings import Report, Settings
+from ton_pipeline.runtime.experiment.sweeps import first_of, sweep
 from ton_pipeline.runtime.experiment.validation import validate
 from ton_pipeline.runtime.experiment.yaml_file import read_yaml
 from ton_pipeline.runtime.stage import Stages
@@ -75,7 +76,7 @@ def _part(project: Project, whole: str, name: str, part: object, stages: Stages)
         if "arms" in part and isinstance(report := content.get("report"), dict):  # it may name arms that are gone
             kept = list(content["arms"]) if isinstance(content["arms"], dict) else []
             content["report"] = {k: v for k, v in report.items() if k not in ("arm", "baseline") or v in kept}
-        return _resolve(f"{whole}-{name}", _override(content, override), stages)
+        return _resolve(f"{whole}-{name}", overridden(content, override), stages)
     except TonError as error:
         raise TonError(f"parts.{name}, which extends {parent}: {error}") from error
 
@@ -91,15 +92,22 @@ def _resolve(name: str, content: dict[str, Any], stages: Stages) -> Experiment:
     if not isinstance(overrides, dict):
         raise TonError("arms: expected a name and its overrides on each line, such as `ton: {}`.")
     report = validate(Report, content.pop("report", None) or {}, "report")
-    for key, arm in {"arm": report.arm, "baseline": report.baseline}.items():
-        if arm is not None and arm not in overrides:
-            raise TonError(f"report.{key}: there is no arm `{arm}`. {suggest(arm, overrides)}")
-    shared = validate(settings_of(stages), content)
-    arms = {arm: _arm(arm, content, override or {}, stages) for arm, override in overrides.items()}
+    shared = validate(settings_of(stages), first_of(settings_of(stages), content))
+    arms: dict[str, Settings] = {}
+    for written, override in overrides.items():
+        for arm, keys in sweep(settings_of(stages), written, _arm(written, content, override or {}, stages)):
+            if arm in arms:
+                raise TonError(
+                    f"arms.{written}: two arms would be called `{arm}`. List each value once, or rename one."
+                )
+            arms[arm] = validate(settings_of(stages), keys, f"arms.{arm}")
+    for key, named in {"arm": report.arm, "baseline": report.baseline}.items():
+        if named is not None and named not in arms:
+            raise TonError(f"report.{key}: there is no arm `{named}`. {suggest(named, arms)}")
     return Experiment(name, shared, arms, report.model_copy(update={"arm": report.arm or next(iter(arms))}))
 
 
-def _arm(name: str, content: dict[str, Any], override: object, stages: Stages) -> Settings:
+def _arm(name: str, content: dict[str, Any], override: object, stages: Stages) -> dict[str, Any]:
     key = f"arms.{name}"
     if not NAME.fullmatch(name) or name in (
         "report",
@@ -112,10 +120,10 @@ def _arm(name: str, content: dict[str, Any], override: object, stages: Stages) -
         raise TonError(f"{key}.report: one report covers all arms. Move it to the top level.")
     for fixed in override.keys() & experiment_keys(stages):
         raise TonError(f"{key}.{fixed}: arms are compared on one {fixed}. Put another in an experiment of its own.")
-    return validate(settings_of(stages), _override(content, override), key)
+    return overridden(content, override)
 
 
-def _override(content: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
+def overridden(content: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
     return _merge(content, {"revision": None, **override} if "model" in override else override)  # a model's own
 
 

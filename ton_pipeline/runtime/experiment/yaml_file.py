@@ -38,11 +38,17 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 def read_yaml(file: Path) -> dict[str, Any]:
     if file.stat().st_size > MAX_BYTES:
         raise TonError(f"the file is over {MAX_BYTES // 1024} KB. Data belongs in a table, named by `dataset.path`.")
+    if not isinstance(content := parse_yaml(file.read_bytes()), dict):
+        raise TonError("expected keys such as `model:` and `dataset:`. `ton init` lists recipes to start from.")
+    return content
+
+
+def parse_yaml(written: bytes | str) -> Any:
     try:
-        loader = _Loader(file.read_bytes())
+        loader = _Loader(written)
         node = loader.get_single_node()
         _refuse_explosion(node)
-        content = loader.construct_document(node) if node else None
+        return loader.construct_document(node) if node else None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hints = [hint for sign, hint in HINTS.items() if sign in str(error.problem)]
@@ -51,9 +57,6 @@ def read_yaml(file: Path) -> dict[str, Any]:
         raise TonError("the file is not UTF-8 text. Save it as UTF-8.") from error
     except RecursionError as error:
         raise TonError("the file is nested too deeply.") from error
-    if not isinstance(content, dict):
-        raise TonError("expected keys such as `model:` and `dataset:`. `ton init` lists recipes to start from.")
-    return content
 
 
 def _refuse_explosion(root: yaml.Node | None) -> None:

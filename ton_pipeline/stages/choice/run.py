@@ -17,7 +17,7 @@ from ton_pipeline.stages.choice.objective import Labels, Price, price_for
 from ton_pipeline.stages.choice.probe import Probe
 from ton_pipeline.stages.choice.stage import ChoiceParams
 from ton_pipeline.stages.common.model import model_of, wording_of
-from ton_pipeline.stages.dataset.examples import read_examples
+from ton_pipeline.stages.dataset.examples import read_examples, subject_of
 from ton_pipeline.stages.gains.stage import GAINS, MODES
 
 COMPLETED, CHECKED = 48, 16
@@ -46,7 +46,7 @@ def run(job: Job[ChoiceParams]) -> Metrics:
     neuron = Neuron(model, prompter.forcing.skip[len(opening)], deciding.hidden_NH, shut_TH)
 
     numbers: dict[object, int] = {}
-    image_N = torch.tensor([numbers.setdefault(prompt.images, len(numbers)) for prompt in prompts])
+    image_N = torch.tensor([numbers.setdefault(subject_of(examples[row["example_id"]]), len(numbers)) for row in gains])
     score_N, metrics = _fit(job, Probe.of(deciding.gathered_LND, image_N), neuron, gains)
     neuron.write(SHARPNESS * score_N)
     agreement = float((score_N.abs() * ((neuron.margins() > 0) == (score_N > 0))).sum() / score_N.abs().sum())

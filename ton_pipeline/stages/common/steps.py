@@ -1,13 +1,16 @@
 """What the declarations of the stages that train have in common."""
 
+from pathlib import Path
+
 from ton_pipeline.errors import TonError
+from ton_pipeline.project import Project
 from ton_pipeline.runtime.experiment.placement import Placement
 from ton_pipeline.runtime.experiment.settings import Prompt
 from ton_pipeline.runtime.footprint import Trained
 from ton_pipeline.runtime.params import ModelFields, PromptedParams
 from ton_pipeline.runtime.planner import Scope
-from ton_pipeline.runtime.store.tables import INT, REAL, Table
-from ton_pipeline.stages.sft.keys import SftKeys, Tuning
+from ton_pipeline.runtime.store.tables import FLAG, INT, REAL, Table
+from ton_pipeline.stages.sft.keys import SftKeys, Tuning, Validation
 
 TRIAL_STEPS = 3
 _METRICS = "loss reward kl skip_rate mean_tokens accuracy format_rate truncated_rate flat_group_rate"
@@ -21,6 +24,14 @@ STEPS: Table = Table(
     select=lambda artifact: f"FROM {STEPS.scan(artifact)} JOIN {TIMINGS.scan(artifact)} USING (step) ORDER BY step",
     added={"seconds": REAL},
 )
+_VALIDATED = ("utility", "accuracy", "skip_rate", "mean_tokens", "format_rate")
+VALIDATIONS = Table(
+    "validations",
+    {"step": INT, "n": INT, **dict.fromkeys(_VALIDATED, REAL), "kept": FLAG},
+    name="validation_steps",
+    description="One row for each evaluation on the validation split during SFT and GRPO.",
+    labels=STEPS.labels,
+)
 
 
 class TrainingParams(PromptedParams):
@@ -30,6 +41,10 @@ class TrainingParams(PromptedParams):
     @property
     def trained(self) -> Trained:
         return Trained(self.tuning.rank if self.tuning.method == "lora" else 0, self.tuning.vision)
+
+
+class ValidatedParams(TrainingParams):
+    validation: Validation | None = None
 
 
 class TrainingFields(ModelFields):
@@ -43,6 +58,10 @@ def training_fields(scope: Scope) -> TrainingFields:
     if scope.keys(Placement).execution.strategy == "fsdp" and tuning.method == "lora":
         raise TonError("`execution.strategy: fsdp` is for `tuning.method: full`. LoRA has little to shard.")
     return {**scope.model(), "prompt": scope.settings.prompt, "tuning": tuning, "seed": scope.seed}
+
+
+def tracker_folder(project: Project, asset: str, key: str) -> Path:
+    return project.state / "trackers" / asset / key[:12]
 
 
 def check_batch(key: str, size: int, placement: Placement) -> None:

@@ -25,7 +25,7 @@ def trainable_model(source: ModelSource, checkpoint: str, tuning: Tuning, seed: 
         model = get_peft_model(model, LoraConfig(r=tuning.rank, lora_alpha=2 * tuning.rank, target_modules=targets))
     if lora:
         model.peft_config["default"].base_model_name_or_path = source.params.model
-    elif not tuning.vision:
+    elif not tuning.vision and source.prompter.sees:
         for module in family.vision(model.model) if family else [model.get_encoder(modality="image")]:
             module.requires_grad_(False)
     return model

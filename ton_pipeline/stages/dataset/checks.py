@@ -65,8 +65,6 @@ def _trim(row: Row) -> None:
 def trim_question(row: Row) -> None:
     """Checks the images and the question, and takes the image markers out of it."""
     _check_text(row, "question", "".join([row.question, *(row.options or [])]), MAX_QUESTION)
-    if not row.images:
-        raise BadRecordError("the row has no image")
     if len(row.images) > MAX_IMAGES:
         raise BadRecordError(f"the row has {len(row.images)} images, over the limit of {MAX_IMAGES}")
     question, others = _OTHER_MARKERS.subn("<image>", row.question.replace("\r\n", "\n"))
@@ -96,7 +94,7 @@ def _in_words(row: Row, text: str, *, apart: bool = False) -> str:
         return text
     row.note("markers")
     first = int(min(numbers) > 0)
-    if len(row.images) > 1 and max(numbers) - first >= len(row.images):
+    if len(row.images) != 1 and max(numbers) - first >= len(row.images):
         raise BadRecordError(f"the question refers to image {max(numbers)}, and the row has {len(row.images)}")
     if apart:
         text = _APART.sub(lambda found: " " if found.start() and text[found.start() - 1] != "\n" else "", text)

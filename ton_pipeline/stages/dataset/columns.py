@@ -9,6 +9,7 @@ from string import ascii_lowercase
 from typing import Any
 
 from ton_pipeline.errors import TonError, suggest
+from ton_pipeline.stages.dataset.image_cells import holds_image
 from ton_pipeline.stages.dataset.keys import Records, Role, column_name
 
 NAMES: dict[Role, tuple[str, ...]] = {
@@ -84,7 +85,10 @@ class Columns:
             found["answer"] = boxes[0] if boxes else found["answer"]
         return found | mapped
 
-    def check(self, roles: Roles, present: Sequence[str]) -> None:
+    def check(self, roles: Roles, cells: dict[str, Any]) -> None:
+        """A table may do without images, unless it names some in a column that would be passed over."""
+        present = list(cells)
+        needs_image = self.options.question or any(map(holds_image, cells.values()))
         for role in self._mapped:
             for name in sorted(set(roles[role]) - set(present)):
                 raise TonError(
@@ -92,8 +96,9 @@ class Columns:
                 )
         if len(roles["split"]) > 1:
             raise TonError("dataset.columns.split: name one column.")
-        for role in ("image", "answer", "question"):
-            if not roles[role] and not (role == "question" and self.options.question):
+        needed: dict[Role, object] = {"image": needs_image, "answer": True, "question": not self.options.question}
+        for role in needed:
+            if needed[role] and not roles[role]:
                 other = ", or give every row the same one with `dataset.question`" if role == "question" else ""
                 raise TonError(
                     f"{self.origin} has no `{role}` column among {', '.join(present[:30])}. "

@@ -45,6 +45,11 @@ def example_of(project: Project, record: Record) -> Example:
     )
 
 
+def subject_of(example: Example) -> tuple[Path, ...] | str:
+    """Examples with the same subject are not independent."""
+    return example.images or example.question
+
+
 def training_examples(job: Job[Any]) -> list[Example]:
     examples = [example for example in read_examples(job.project, job.inputs["dataset"]) if example.split == "train"]
     if not examples:
@@ -61,5 +66,5 @@ def held_out(examples: list[Example], splits: list[str] | None) -> list[Example]
             raise TonError(f"evaluate.splits: the dataset has no split `{split}`. {suggest(split, present)}")
     chosen = [example for example in examples if example.split in (splits or present - {"train"})]
     if not chosen:
-        raise TonError("The dataset has no held-out rows. Add images, or raise `dataset.fractions.test`.")
+        raise TonError("The dataset has no held-out rows. Add some, or raise `dataset.fractions.test`.")
     return sorted(chosen, key=lambda example: example.images)  # questions on one image share its prefill

@@ -18,6 +18,12 @@ def is_image(text: str) -> bool:
     return text.strip().lower().endswith(SUFFIXES) or bool(_BASE64.match(text))
 
 
+def holds_image(cell: Any) -> bool:
+    if isinstance(cell, list | dict):
+        return any(map(holds_image, cell.values() if isinstance(cell, dict) else cell))
+    return isinstance(cell, bytes) or (isinstance(cell, str) and is_image(cell.rstrip("]'\"")))
+
+
 def read_images(cell: Any, root: Path) -> list[ImageSource]:
     if isinstance(cell, list):
         return [image for item in cell for image in read_images(item, root)]

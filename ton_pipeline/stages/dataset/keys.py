@@ -17,7 +17,7 @@ from ton_pipeline.runtime.experiment.validation import validate
 
 Kind = Annotated[str, named("auto", *KINDS)]
 Role = Literal["image", "question", "answer", "options", "thought", "split"]
-ADDED = ("option_answers", "label_names", "coordinates", "box", "choices")
+ADDED = ("option_answers", "label_names", "coordinates", "box", "choices", "image_optional")
 """Keys that are left out of the parameters unless they are set, so that older outputs keep their keys."""
 
 
@@ -100,6 +100,16 @@ class TabMwp(Source):
     """`1k` is the authors' sample of the validation and test splits. `all` is the three whole splits."""
 
 
+class Gsm8k(Source):
+    path: str = "data/gsm8k"
+    """The folder that holds `train.jsonl` and `test.jsonl`."""
+
+
+class Svamp(Source):
+    path: str = "data/svamp"
+    """The folder that holds `SVAMP.json`, the test split, and MAWPS as `mawps/train.csv` and `mawps/dev.csv`."""
+
+
 class Aitz(Source):
     kind: Kind = "action"
     path: str = "data/android_in_the_zoo"
@@ -132,6 +142,8 @@ class Records(Source):
     """List the file's distinct answers in the question, as choices."""
     image_root: str | None = None
     """The folder that image cells are relative to. By default the table's own."""
+    image_optional: bool | None = None
+    """Take a row whose image cell is empty as a question in text alone. By default it is rejected."""
     option_answers: Literal["letter", "text", "index0", "index1"] | None = None
     """What the answer of a row with options is. An index counts from 0 or from 1. By default the rows show it."""
     label_names: list[str] | None = None
@@ -181,6 +193,8 @@ SOURCES: dict[str, type[Source]] = {
     "geoqa": GeoQa,
     "geometry3k": Geometry3k,
     "tabmwp": TabMwp,
+    "gsm8k": Gsm8k,
+    "svamp": Svamp,
     "aitz": Aitz,
     "voc": Detection,
     "coco": Detection,
@@ -194,7 +208,7 @@ class Dataset(Section):
     fractions: dict[str, Rate] | None = None
     """Splits to make from the training rows. Where no source has a held-out split: validation 0.1 and test 0.2."""
     group_by: str | None = None
-    """A column whose equal values stay in one split. By default rows go by their first image's pixels."""
+    """A column whose equal values stay in one split. By default rows go by their first image, or their question."""
     limit: dict[str, Count] = {}
     """The most rows in a split, such as `{train: 1000, test: 200}`."""
     max_rejected: Rate = 0.05

@@ -32,7 +32,7 @@ class Mapper:
 
     def rows(self, entries: Iterable[Entry], split: str = "train") -> Iterator[Row]:
         """The first sound record must have the needed columns. A later one that lacks them is rejected."""
-        checked = False
+        illustrated: bool | None = None
         for entry in entries:
             names = _names(header := tuple(entry.cells))
             try:
@@ -44,22 +44,38 @@ class Mapper:
                 continue
             for number, flat in enumerate(flats, 1):
                 roles = self._roles(tuple(flat.cells), header)
-                if not checked:
-                    checked = self._check(roles, flat, names)
+                if illustrated is None:
+                    illustrated = self._check(roles, flat, names)
                 row = Row([], "", "", split=split, where=entry.where + f" question {number}" * (len(flats) > 1))
                 row.note(*flat.notes, *["columns"] * any(name != column_name(each) for each, name in names.items()))
                 try:
                     self._fill(row, flat.cells, roles)
+                    if bool(row.images) != illustrated and not self.options.image_optional:
+                        self._refuse(row)
                 except BadRecordError as error:
                     row.problem = str(error)
                 yield row
 
     def _check(self, roles: Roles, flat: Flat, names: dict[str, str]) -> bool:
-        self.columns.check(roles, list(flat.cells))
+        """Returns whether the record has a column of images."""
+        self.columns.check(roles, flat.cells)
+        if not roles["image"] and not self.options.image_optional:
+            self._warn(
+                f"{self.columns.origin} has no `image` column, so its questions are asked as text alone. If that is "
+                "meant, `dataset.image_optional: true` ends this warning. If not, set `dataset.columns.image`."
+            )
         written = {name: each for each, name in names.items()}
         used = {role: [written.get(name, "the conversation") for name in found] for role, found in roles.items()}
         self._understood.setdefault(self.columns.origin, {role: found for role, found in used.items() if found})
-        return True
+        return bool(roles["image"])
+
+    def _refuse(self, row: Row) -> None:
+        if not row.images:
+            raise BadRecordError("the row has no image. To ask it as text alone, set `dataset.image_optional: true`")
+        raise TonError(
+            f"{row.where} has an image, and the first record has no `image` column. Give each record its image, or "
+            "set `dataset.image_optional: true` to take both kinds."
+        )
 
     def _fill(self, row: Row, cells: dict[str, Any], roles: Roles) -> None:
         given = {role: [cells.get(name) for name in names] for role, names in roles.items()}

@@ -8,7 +8,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
-from ton_pipeline.answers.scoring import Scorer
+from ton_pipeline.answers.scoring import SPATIAL, Scorer
 from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.hashing import digest
 from ton_pipeline.runtime.job import Job, Metrics
@@ -85,7 +85,7 @@ def _cause(reason: str) -> str:
 
 
 def _overlap(job: Job[DatasetParams], examples: list[Record], stored: dict[str, StoredImage]) -> dict[str, int]:
-    """How many images of each held-out split are in `train`, as they are or as copies."""
+    """How many images of each held-out split are in `train`, as they are or as copies, or questions without one."""
     images: dict[str, set[str]] = defaultdict(set)
     for example in examples:
         images[example["split"]].update(example["images"])
@@ -97,7 +97,22 @@ def _overlap(job: Job[DatasetParams], examples: list[Record], stored: dict[str, 
         for found, how in ((train, "also in"), (copied.keys(), "resized or compressed copies of images in")):
             if count := len(held & found):
                 job.warn(f"{count} images of `{split}` are {how} `train`. The view `split_overlap` lists them.")
-    return {split: len(held & train) + len(held & copied.keys()) for split, held in sorted(images.items())}
+    repeated = _repeated_questions(examples)
+    for split, count in sorted(repeated.items()):
+        job.warn(f"{count} questions of `{split}` that have no image are also in `train`.")
+    return {
+        split: len(held & train) + len(held & copied.keys()) + repeated[split] for split, held in sorted(images.items())
+    }
+
+
+def _repeated_questions(examples: list[Record]) -> Counter[str]:
+    asked = {(example["split"], _wording(example["question"])) for example in examples if not example["images"]}
+    return Counter(split for split, wording in asked if split != "train" and ("train", wording) in asked)
+
+
+def _wording(question: str) -> str:
+    """A hash that letter case and spacing do not change."""
+    return digest("".join(question.casefold().split()))
 
 
 class _Intake:
@@ -119,7 +134,7 @@ class _Intake:
             for row in batch:
                 row.problem = row.problem or mismatch(row, self.scorer)
             # Each file is read once first. Otherwise the rows of one image would all miss the cache together.
-            files = {row.images[0]: row for row in batch if not row.problem and isinstance(row.images[0], Path)}
+            files = {i: row for row in batch if not row.problem for i in row.images[:1] if isinstance(i, Path)}
             list(pool.map(self._images, files.values() if len(files) < len(batch) else ()))
             for row, images, reading in zip(batch, pool.map(self._images, batch), readings, strict=True):
                 if not all(map(self._full, feed.shares)) and (record := self._add(row, images, feed)) and reading:
@@ -156,12 +171,15 @@ class _Intake:
             return []
 
     def _add(self, row: Row, images: list[StoredImage], feed: Feed) -> Record | None:
+        if not images and not row.problem:
+            row.problem = f"a `{row.kind}` answer needs an image" if row.kind in SPATIAL else None
+            row.group = row.group or _wording(row.question)
         if row.kind == "point" and not row.problem:
             try:
                 to_unit(row, feed.source, images[-1].size)
             except BadRecordError as error:
                 row.problem = str(error)
-        group = None if row.problem else self._group(row, images[0], feed)
+        group = None if row.problem else self._group(row, images, feed)
         if group is None:
             self.rejects.append(
                 {"source_row": row.where, "reason": row.problem or f"`{self.options.group_by}` is empty"}
@@ -182,12 +200,12 @@ class _Intake:
                 "answer": row.answer,
                 "kind": row.kind,
                 "thought": row.thought,
-                "image_hash": images[0].stored,
+                "image_hash": images[0].stored if images else None,
                 "images": [image.stored for image in images],
                 "group_id": None if row.group is None else str(row.group),
                 "columns": row.columns,
                 "source_row": row.where,
-                "source_image": self._name(row.images[0]),
+                "source_image": self._name(row.images[0]) if images else None,
                 "notes": row.notes,
             }
         )
@@ -197,9 +215,9 @@ class _Intake:
     def _name(self, image: ImageSource) -> str | None:
         return str(image).removeprefix(f"{self.job.project.root}/") if isinstance(image, Path) else None
 
-    def _group(self, row: Row, image: StoredImage, feed: Feed) -> str | None:
+    def _group(self, row: Row, images: list[StoredImage], feed: Feed) -> str | None:
         if not self.options.group_by or len(feed.shares) == 1:
-            return row.group or image.original
+            return row.group or images[0].original
         columns = {column_name(name): value for name, value in row.columns.items()}
         if (name := column_name(self.options.group_by)) not in columns:
             raise TonError(f"dataset.group_by: there is no column `{name}`. {suggest(name, columns)}")

@@ -10,7 +10,7 @@ from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.stages.common.completing import complete
 from ton_pipeline.stages.common.context import training_prompts
 from ton_pipeline.stages.common.model import model_of, wording_of
-from ton_pipeline.stages.dataset.examples import training_examples
+from ton_pipeline.stages.dataset.examples import subject_of, training_examples
 from ton_pipeline.stages.gains.stage import GAINS, MODES, GainsParams
 from ton_pipeline.stages.grpo.keys import Grpo
 from ton_pipeline.stages.grpo.rewards import Reward
@@ -19,12 +19,18 @@ from ton_pipeline.stages.grpo.rewards import Reward
 def run(job: Job[GainsParams]) -> Metrics:
     grpo, source = job.params.grpo, model_of(job)
     # Questions on one image stay together, so that they share its prefill.
-    examples = sorted(training_examples(job), key=lambda each: draw("gains", job.params.seed, each.images[0].stem))
+    examples = sorted(
+        training_examples(job),
+        key=lambda each: draw("gains", job.params.seed, each.images[0].stem if each.images else each.question),
+    )
     examples = examples[: job.params.choice.examples]
     prompts = training_prompts(source.prompter, examples, wording_of(job), grpo.max_tokens)
     sample = [example for example in examples if example.example_id in prompts]
-    if len({example.images for example in sample}) < 2:
-        raise TonError("Fitting the choice takes at least two training images. Add some, or raise `choice.examples`.")
+    if len(set(map(subject_of, sample))) < 2:
+        raise TonError(
+            "Fitting the choice takes at least two training images, or questions in text alone. "
+            "Add some, or raise `choice.examples`."
+        )
     asked = [dict.fromkeys(MODES, prompts[example.example_id]) for example in sample]
     replies = complete(job, source, "grpo", asked, grpo.max_tokens, job.params.batch_size)
     reward = Reward(Grpo(rewards=grpo.rewards), Scorer(job.project, job.params.scoring.tolerance))

@@ -1,6 +1,5 @@
 """The grpo stage: the model learns from rewards when to skip."""
 
-from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
 
@@ -16,10 +15,13 @@ from ton_pipeline.stages.common import ranks, training, weights
 from ton_pipeline.stages.common.context import training_prompts
 from ton_pipeline.stages.common.model import model_of, wording_of
 from ton_pipeline.stages.common.resume import Checkpoints
+from ton_pipeline.stages.common.validation import Objective, Validator, validation_tasks
 from ton_pipeline.stages.dataset.examples import training_examples
 from ton_pipeline.stages.dataset.tables import REJECTS
+from ton_pipeline.stages.grpo.going_on import end_state, shorter_run
 from ton_pipeline.stages.grpo.groups import GroupRewards, RolloutLog, Task
 from ton_pipeline.stages.grpo.keys import Grpo
+from ton_pipeline.stages.grpo.rewards import Reward
 from ton_pipeline.stages.grpo.sampling import sampler
 from ton_pipeline.stages.grpo.stage import ROLLOUTS, GrpoParams
 from ton_pipeline.stages.grpo.stock import stock_grpo_trainer
@@ -36,17 +38,21 @@ def run(job: Job[GrpoParams]) -> Metrics:
     prompts = [task.prompt for task in tasks]
     settings = edited(settings, {"prompts_per_pass": training.micro_batch(job, source, prompts)})
     args = grpo_config(settings, shared)
-    checkpoints, size = Checkpoints(job), settings.prompts_per_step
+    checkpoints, size = Checkpoints(job, shorter_run(job)), settings.prompts_per_step
     order = training.schedule(len(tasks), settings.steps, size, args.seed)[checkpoints.step * size :]
     scorer = Scorer(job.project, job.params.scoring.tolerance)
     log = RolloutLog(checkpoints.records["rollouts"])
     rewards = GroupRewards(settings, scorer, source.prompter, log)
 
     model = weights.trainable_model(source, start, tuning, args.seed)
-    with ExitStack() as stack:
-        if source.prompter.family:
-            packed = source.packed(model, start, train_vision=tuning.vision)
-            engine = stack.enter_context(sampler(job, source, start, model, packed, prompts))
+    packed = source.packed(model, start, train_vision=tuning.vision) if source.prompter.family else None
+    held_out, validator = validation_tasks(job, source.prompter, settings.max_tokens), None
+    with sampler(job, source, start, model, packed, prompts + [task.prompt for task in held_out]) as engine:
+        if held_out:  # each call to vLLM sends it the weights, so it gets only one
+            batch = size if source.engine == "transformers" or not packed else len(held_out)
+            asked = held_out, _objective(job.params, scorer), settings.max_tokens, batch
+            validator = Validator(checkpoints, source.prompter, engine, *asked, from_the_start=True)
+        if packed:
             options = {
                 "sharded": training.shards(job),
                 "routed": settings.think_price is not None,
@@ -55,13 +61,19 @@ def run(job: Job[GrpoParams]) -> Metrics:
             trainer = PackedGrpoTrainer(model, packed, source.prompter, engine, tasks, order, args, rewards, **options)
         else:
             trainer = stock_grpo_trainer(model, source.prompter, tasks, order, args, rewards)
-        training.train_and_save(trainer, source, checkpoints, log.end_step)
+        validated = training.train_and_save(trainer, source, checkpoints, log.end_step, validator, end_state(job))
     if ranks.own():
         return {}
     ROLLOUTS.write(job.out, log.records)
     REJECTS.write(job.out, rejects)
     engine_name = source.engine if source.prompter.family else "transformers"
-    return {**_metrics(job, checkpoints.records["steps"]), "engine": engine_name}
+    taken = checkpoints.records["steps"][: max(1, validated.get("kept_step", settings.steps))]
+    return {**_metrics(job, taken), "steps": settings.steps, **validated, "engine": engine_name}
+
+
+def _objective(params: GrpoParams, scorer: Scorer) -> Objective:
+    shares = {"think": 0.5, "skip": 0.5} if params.choice_follows else {"auto": 1.0}
+    return Objective(Reward(params.grpo, scorer), shares, params.grpo.think_price or 0)
 
 
 def grpo_config(settings: Grpo, shared: dict[str, Any]) -> GRPOConfig:
@@ -119,7 +131,7 @@ def _metrics(job: Job[GrpoParams], steps: list[Record]) -> Metrics:
             )
         elif metrics["format_rate"] > 0.5:
             job.warn(f"At the end of GRPO the model skips {last:.0%} of the time, so it no longer chooses.")
-    return {"steps": len(steps), **metrics}
+    return metrics
 
 
 def _chooses(skip_rate: float) -> bool:

@@ -13,12 +13,12 @@ from ton_pipeline.engines.loading import ModelSource
 from ton_pipeline.engines.opening import RequestLimits, vllm_engine
 from ton_pipeline.engines.server import ServerEngine
 from ton_pipeline.engines.vllm_offline import VllmEngine
-from ton_pipeline.modeling.decoding import EmbeddedEngine
 from ton_pipeline.modeling.packed import PackedModel
 from ton_pipeline.modeling.sequences import Engine, Generation, Prompt, Request
 from ton_pipeline.runtime.job import Job
-from ton_pipeline.stages.common import ranks, sizing, training
-from ton_pipeline.stages.common.weights import save_weights, whole_weights
+from ton_pipeline.stages.common import ranks, sizing
+from ton_pipeline.stages.common.own_engine import own_engine
+from ton_pipeline.stages.common.weights import save_weights
 from ton_pipeline.stages.grpo.stage import GrpoParams
 
 CPU_SHARE = 0.3
@@ -27,14 +27,11 @@ CPU_SHARE = 0.3
 
 @contextmanager
 def sampler(
-    job: Job[GrpoParams], source: ModelSource, start: str, model: Any, packed: PackedModel, prompts: list[Prompt]
+    job: Job[GrpoParams], source: ModelSource, start: str, model: Any, packed: PackedModel | None, prompts: list[Prompt]
 ) -> Iterator[Engine]:
     tuning = job.params.tuning
-    if source.engine == "transformers":
-        if training.shards(job):
-            yield _OnACopy(model, source.packed(source.load(start).eval(), start, train_vision=tuning.vision))
-        else:
-            yield EmbeddedEngine(packed)
+    if source.engine == "transformers" or not packed:
+        yield own_engine(job, source, start, model, packed)
         return
     span = ranks.count() if source.engine == "server" else job.placement.vllm.tensor_parallel
     own = ranks.gather(_own_gpu())[ranks.own() : ranks.own() + span]
@@ -64,19 +61,6 @@ def _own_gpu() -> str | None:
         return None
     index, visible = torch.cuda.current_device(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return visible.split(",")[index] if visible else str(index)
-
-
-class _OnACopy:
-    """Ranks decode for unequal times, which they cannot do on weights that they must gather together."""
-
-    def __init__(self, model: Any, copy: PackedModel) -> None:
-        self._model, self._copy, self._engine = model, copy, EmbeddedEngine(copy)
-
-    @torch.no_grad()
-    def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
-        for name, weight in whole_weights(self._model).items():
-            self._copy.model.get_parameter(name).copy_(ranks.whole(weight))
-        return self._engine.generate(requests, max_tokens, temperature)
 
 
 class _OnVllm:

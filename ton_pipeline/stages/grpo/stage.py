@@ -12,7 +12,15 @@ from ton_pipeline.runtime.store.artifacts import Artifact
 from ton_pipeline.runtime.store.tables import FLAG, INT, REAL, TEXT, Table
 from ton_pipeline.stages.choice.keys import ChoiceKeys
 from ton_pipeline.stages.common.checks import WELL_FORMED, ModelCheck, well_formed
-from ton_pipeline.stages.common.steps import STEPS, TIMINGS, TRIAL_STEPS, TrainingParams, check_batch, training_fields
+from ton_pipeline.stages.common.steps import (
+    STEPS,
+    TIMINGS,
+    TRIAL_STEPS,
+    VALIDATIONS,
+    ValidatedParams,
+    check_batch,
+    training_fields,
+)
 from ton_pipeline.stages.dataset.stage import kinds_of
 from ton_pipeline.stages.dataset.tables import REJECTS
 from ton_pipeline.stages.grpo.keys import Grpo, GrpoKeys
@@ -32,7 +40,7 @@ ROLLOUTS = Table(
 )
 
 
-class GrpoParams(TrainingParams):
+class GrpoParams(ValidatedParams):
     grpo: Grpo
     scoring: Scoring
     choice_follows: bool = False
@@ -48,7 +56,7 @@ class GrpoStage(Stage[GrpoParams]):
 
     keys = GrpoKeys
     trains = True
-    tables = (STEPS, TIMINGS, ROLLOUTS, REJECTS)
+    tables = (STEPS, TIMINGS, VALIDATIONS, ROLLOUTS, REJECTS)
     preview = Preview(ROLLOUTS, ["step", "completion", "reward"], curves=["reward", "skip_rate", "mean_tokens"])
     quality_check = WELL_FORMED
 
@@ -62,6 +70,7 @@ class GrpoStage(Stage[GrpoParams]):
             grpo=grpo.model_copy(update=own | ({"think_price": 0.0} if follows else {})),
             scoring=scope.keys(ScoresKeys).scoring,
             choice_follows=follows,
+            validation=scope.keys(GrpoKeys).validation,
         )
         fast_only = "engine" if grpo.engine in ("vllm", "server") else grpo.price_key()
         return Planned(
@@ -91,7 +100,7 @@ class GrpoStage(Stage[GrpoParams]):
         return well_formed(artifact)
 
     def trial_edits(self, params: GrpoParams) -> dict[str, Any]:
-        return {"grpo.steps": TRIAL_STEPS, "grpo.min_format_rate": 0}
+        return {"grpo.steps": TRIAL_STEPS, "grpo.min_format_rate": 0, "validation": None}
 
     def work(self, params: GrpoParams, examples: list[Example]) -> float:
         return params.grpo.steps

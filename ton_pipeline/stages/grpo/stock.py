@@ -21,7 +21,8 @@ def stock_grpo_trainer(
 ) -> Any:
     def columns(row: int) -> dict[str, Any]:
         prompt = tasks[row].prompt
-        return {"prompt": [{"role": "user", "content": prompt.message}], "images": opened_images(prompt), "row": row}
+        images = {"images": opened_images(prompt)} if prompter.sees else {}
+        return {"prompt": [{"role": "user", "content": prompt.message}], "row": row, **images}
 
     def reward(completion_ids: list[list[int]], row: list[int], trainer_state: Any, **_: Any) -> list[float]:
         generations = [Generation(tuple(ids), ids[-1] not in prompter.end_ids) for ids in completion_ids]

@@ -55,9 +55,21 @@ class Sft(Section):
     trl: Trl = Trl()
 
 
+class Validation(Section):
+    """Evaluates on the split `validation` during SFT and GRPO. `validation: {}` turns it on."""
+
+    every: Count = 25
+    """Steps between two evaluations. The last step has one too, and so has the start of GRPO."""
+    examples: Count = 128
+    """The most examples in an evaluation."""
+    keep: Literal["last", "best"] = "last"
+    """The weights that each stage keeps. `best` goes by the utility of the stage's objective."""
+
+
 class SftKeys(Section):
     tuning: Tuning = Tuning()
     sft: Sft | None = Sft()
+    validation: Validation | None = None
 
     @model_validator(mode="after")
     def _sft_has_a_rate(self) -> Self:

@@ -8,7 +8,7 @@ from typing import Any
 from trl import SFTConfig
 
 from ton_pipeline.answers.completion import read_completion, write_completion
-from ton_pipeline.answers.scoring import answer_in_frame
+from ton_pipeline.answers.scoring import Scorer, answer_in_frame
 from ton_pipeline.engines.loading import Checkpoint, ModelSource
 from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.engines.prompter import Prompter
@@ -20,10 +20,14 @@ from ton_pipeline.runtime.params import edited
 from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.stages.common import ranks, training, weights
 from ton_pipeline.stages.common.model import model_of, wording_of
+from ton_pipeline.stages.common.own_engine import own_engine
 from ton_pipeline.stages.common.resume import Checkpoints
+from ton_pipeline.stages.common.validation import Objective, Validator, validation_tasks
 from ton_pipeline.stages.corpus.stage import CORPUS
 from ton_pipeline.stages.dataset.examples import training_examples
 from ton_pipeline.stages.dataset.tables import REJECTS
+from ton_pipeline.stages.grpo.keys import Grpo
+from ton_pipeline.stages.grpo.rewards import Reward
 from ton_pipeline.stages.sft.keys import Sft
 from ton_pipeline.stages.sft.stage import SftParams
 from ton_pipeline.stages.sft.stock import stock_sft_trainer
@@ -38,7 +42,7 @@ def run(job: Job[SftParams]) -> Metrics:
     steps = settings.steps or math.ceil(settings.epochs * len(rows) / settings.batch_size)
     prompts, longest = [prompt for prompt, _ in rows], max(len(target) for _, target in rows)
     settings = edited(settings, {"examples_per_pass": training.micro_batch(job, source, prompts, longest)})
-    records = _train(job, source, rows, dropped, sft_config(settings, steps, shared))
+    records, validated = _train(job, source, rows, dropped, sft_config(settings, steps, shared))
     if ranks.own():
         return {}
     REJECTS.write(job.out, rejects)
@@ -48,14 +52,15 @@ def run(job: Job[SftParams]) -> Metrics:
         "steps": steps,
         "examples": len(rows),
         "rejected": len(rejects),
-        "loss": fmean(record["loss"] for record in records[-10:]),
+        "loss": fmean(record["loss"] for record in records[: validated.get("kept_step")][-10:]),
+        **validated,
         "format_rate": _format_rate(source, rows),
     }
 
 
 def _train(
     job: Job[SftParams], source: ModelSource, rows: list[Row], dropped: list[bool], args: SFTConfig
-) -> list[Record]:
+) -> tuple[list[Record], Metrics]:
     checkpoints = Checkpoints(job)
     size, tuning = job.params.sft.batch_size, job.params.tuning
     order = training.schedule(len(rows), args.max_steps, size, args.seed)
@@ -65,15 +70,23 @@ def _train(
         return {"skip_rate": fmean(dropped[i] for i in batch), "mean_tokens": fmean(len(rows[i][1]) for i in batch)}
 
     model, remaining = weights.trainable_model(source, "base", tuning, args.seed), order[checkpoints.step * size :]
-    if source.prompter.family:
-        packed = source.packed(model, train_vision=tuning.vision)
+    packed = source.packed(model, train_vision=tuning.vision) if source.prompter.family else None
+    validator = None
+    if job.params.scoring and (held_out := validation_tasks(job, source.prompter, _room(rows))):
+        reward, skips = Reward(Grpo(), Scorer(job.project, job.params.scoring.tolerance)), fmean(dropped)
+        engine, objective = (
+            own_engine(job, source, "base", model, packed),
+            Objective(reward, {"think": 1 - skips, "skip": skips}),
+        )
+        validator = Validator(checkpoints, source.prompter, engine, held_out, objective, _room(rows), PROBES)
+    if packed:
         if training.shards(job):
             weights.shard(packed)
         trainer = PackedSftTrainer(model, packed, source.prompter, rows, remaining, args)
     else:
         trainer = stock_sft_trainer(model, source.prompter, rows, remaining, args)
-    training.train_and_save(trainer, source, checkpoints, describe)
-    return checkpoints.records["steps"]
+    validated = training.train_and_save(trainer, source, checkpoints, describe, validator)
+    return checkpoints.records["steps"], validated
 
 
 def sft_config(settings: Sft, steps: int, shared: dict[str, Any]) -> SFTConfig:
@@ -120,10 +133,14 @@ def training_rows(job: Job[SftParams], prompter: Prompter) -> tuple[list[Row], l
     return rows, dropped, rejects
 
 
+def _room(rows: list[Row]) -> int:
+    """The tokens that the model may write."""
+    return 2 * max(len(target) for _, target in rows)
+
+
 def _format_rate(source: ModelSource, rows: list[Row]) -> float:
     """How often the saved model is well-formed, decoding greedily on a few of its training prompts."""
     engine, prompter = local_engine(source, "sft"), source.prompter
     probes = rows[:: max(1, len(rows) // PROBES)][:PROBES]
-    room = 2 * max(len(target) for _, target in rows)
-    generations = engine.generate([Request(prompt) for prompt, _ in probes], room, 0)
+    generations = engine.generate([Request(prompt) for prompt, _ in probes], _room(rows), 0)
     return fmean(read_completion(prompter.decode(generation.ids)).format_ok for generation in generations)

@@ -9,14 +9,26 @@ from ton_pipeline.runtime.planner import Scope
 from ton_pipeline.runtime.stage import Planned, Preview, Quality, Stage
 from ton_pipeline.runtime.store.artifacts import Artifact
 from ton_pipeline.stages.common.checks import WELL_FORMED, ModelCheck, well_formed
-from ton_pipeline.stages.common.steps import STEPS, TIMINGS, TRIAL_STEPS, TrainingParams, check_batch, training_fields
+from ton_pipeline.stages.common.steps import (
+    STEPS,
+    TIMINGS,
+    TRIAL_STEPS,
+    VALIDATIONS,
+    ValidatedParams,
+    check_batch,
+    training_fields,
+)
 from ton_pipeline.stages.corpus.stage import CORPUS
+from ton_pipeline.stages.dataset.stage import kinds_of
 from ton_pipeline.stages.dataset.tables import REJECTS
+from ton_pipeline.stages.scores.keys import ScoresKeys, Scoring
 from ton_pipeline.stages.sft.keys import Sft, SftKeys
 
 
-class SftParams(TrainingParams):
+class SftParams(ValidatedParams):
     sft: Sft
+    scoring: Scoring | None = None
+    """Only validation scores answers."""
 
 
 class SftStage(Stage[SftParams]):
@@ -24,16 +36,18 @@ class SftStage(Stage[SftParams]):
 
     keys = SftKeys
     trains = True
-    tables = (STEPS, TIMINGS, REJECTS)
+    tables = (STEPS, TIMINGS, VALIDATIONS, REJECTS)
     preview = Preview(CORPUS, ["thought", "dropped"], parent="corpus", curves=["loss"])
     quality_check = WELL_FORMED
 
     def plan(self, scope: Scope) -> Planned[SftParams] | None:
         if not (sft := scope.keys(SftKeys).sft):
             return None
-        params = SftParams(**training_fields(scope), sft=sft)
+        validation = scope.keys(SftKeys).validation
+        scoring, kinds = (scope.keys(ScoresKeys).scoring, kinds_of(scope)) if validation else (None, [])
+        params = SftParams(**training_fields(scope), sft=sft, validation=validation, scoring=scoring)
         parents = {name: scope.nodes[name] for name in ("dataset", "corpus")}
-        return Planned(params, parents, [params.prompt.template], check=ModelCheck.of_training(scope))
+        return Planned(params, parents, [params.prompt.template, *kinds], check=ModelCheck.of_training(scope))
 
     def check(self, params: SftParams, placement: Placement) -> None:
         check_batch("sft.batch_size", params.sft.batch_size, placement)
@@ -47,7 +61,7 @@ class SftStage(Stage[SftParams]):
         return well_formed(artifact)
 
     def trial_edits(self, params: SftParams) -> dict[str, Any]:
-        return {"sft.steps": TRIAL_STEPS}
+        return {"sft.steps": TRIAL_STEPS, "validation": None, "scoring": None}
 
     def work(self, params: SftParams, examples: list[Example]) -> float:
         return params.sft.steps or params.sft.epochs * super().work(params, examples) / params.sft.batch_size
