@@ -2,7 +2,8 @@ import shutil
 
 import pytest
 
-from tests.helpers import artifact, noisy_rewards, plan, run, tiny_experiment, write_experiment
+from tests.helpers import artifact, noisy_rewards, plan, run, tiny_experiment, write_csv, write_experiment
+from tests.results.export.exports import ONE
 from ton_pipeline.runtime.garbage import Garbage
 
 
@@ -36,6 +37,8 @@ def test_a_run_whose_first_steps_would_differ_starts_again(project, finished, ot
 
 def test_an_export_goes_on_with_new_data(project, exported):
     experiment = tiny_experiment(project, exported("one")[1], sft=None)
+    rows = [(f"{i}.png", ONE[0][0], i % 3, "train" if i < 11 else "test") for i in range(6, 12)]
+    write_csv(project.root / "data/t.csv", [("image", "question", "answer", "split"), *rows])
     experiment["grpo"] |= {"steps": 1, "max_tokens": 56, "temperature": 0.1}
     write_experiment(project, experiment)
     assert run(project, stages=["dataset", "grpo"]) == ["exp/dataset", "exp/ton/grpo"]
