@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import multiprocessing
 import os
 import pickle
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,13 +17,13 @@ from ton_pipeline.runtime.job import Job, Metrics
 from ton_pipeline.runtime.materialize import materialize
 from ton_pipeline.runtime.plan import Node
 from ton_pipeline.runtime.reporting import Reporter
-from ton_pipeline.runtime.workers.supervisor import crash, kill_tree, supervise
+from ton_pipeline.runtime.workers.supervisor import crash, end_with_parent, supervise
 
 
 @contextlib.contextmanager
 def step(root: Path) -> Iterator[None]:
     """Ends the step with its run, and gives a failure that the user can mend no traceback."""
-    threading.Thread(target=_end_with_the_run, daemon=True).start()
+    end_with_parent()
     try:
         yield
     except Exception as error:
@@ -70,11 +68,3 @@ def _in_a_worker(context: dg.AssetExecutionContext, scratch: Path, job: Job[Any]
     if "metrics" in result:
         return dict(result["metrics"])
     raise TonError(result["error"]) if "error" in result else crash(job, code)
-
-
-def _end_with_the_run() -> None:
-    """Dagster's executor leaves its steps running when it is killed."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        kill_tree(os.getpid())
-        os._exit(1)

@@ -70,7 +70,7 @@ def test_the_commands_run(project, tiny, monkeypatch, capsys):
 
     for page in dict.fromkeys([tutorial, *PAGES]):
         for words in ton_commands(page):
-            if words[0] in ("run", "estimate", "export", "report"):
+            if words[0] in ("run", "probe", "estimate", "export", "report"):
                 words[1] = "shapes"
             if words[0] == "export":
                 shutil.rmtree(words[2], ignore_errors=True)

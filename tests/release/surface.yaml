@@ -1,6 +1,7 @@
 commands:
   init: recipe --project
   run: experiment --until --arm --trial --project --set
+  probe: experiment --examples --arm --project
   estimate: experiment --gpu-memory --gpus --json --project
   status: experiment --json --project
   ui: --port --project

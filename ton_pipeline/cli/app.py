@@ -100,6 +100,20 @@ def run(
 
 
 @app.command()
+def probe(
+    context: typer.Context,
+    experiment: Annotated[str, typer.Argument(help="An experiment, or a recipe to start one from.")],
+    examples: Annotated[int, typer.Option(min=8, max=4096, help="How many training examples to ask.")] = 64,
+    arm: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Time only this arm. Repeat for more.")] = None,
+    project: Folder = None,
+) -> None:
+    """Before training: what thinking gains the base model, the saving to expect, and how long the run will take."""
+    from ton_pipeline.cli.probe import run_probe
+
+    run_probe(_project(context, project), experiment, arm or [], examples)
+
+
+@app.command()
 def estimate(
     context: typer.Context,
     experiment: Annotated[str, typer.Argument(help="An experiment or a recipe.")],

@@ -13,14 +13,14 @@ from ton_pipeline.runtime.job import Event
 LINE_SECONDS = 30
 
 
-def _clock(seconds: float) -> str:
+def clock(seconds: float) -> str:
     return "{}:{:02}".format(*divmod(round(seconds), 60))
 
 
 def _time_left(first: tuple[float, Event], at: float, event: Event) -> str:
     """By the pace since the first report, which leaves out the loading and what was done before a resume."""
     done, left = event.done - first[1].done, (event.total or 0) - event.done
-    return f", {_clock(left * (at - first[0]) / done)} left" if done > 0 and left > 0 else ""
+    return f", {clock(left * (at - first[0]) / done)} left" if done > 0 and left > 0 else ""
 
 
 class Display:
@@ -70,7 +70,7 @@ class Display:
 
     def finished(self, asset: str, at: float, *, computed: bool) -> None:
         self._hide(asset)
-        took = _clock(at - self._started[asset]) if computed else "from the store"
+        took = clock(at - self._started[asset]) if computed else "from the store"
         self.console.print(Text.assemble(("✓ ", "green"), f"{asset}  {took}"))
         if computed:
             self.after(asset)

@@ -22,8 +22,11 @@ class FeatureCache:
         self._limit = float(os.environ.get("TON_FEATURE_CACHE_GB", DEFAULT_GB)) * 1e9
         self._bytes = sum(size for _, size, _ in self._entries())
 
+    def __contains__(self, image: Path) -> bool:
+        return self._file(image).exists()
+
     def get(self, image: Path, encode: Callable[[Path], Tensor]) -> Tensor:
-        file = self._root / self._tower / f"{image.stem}.safetensors"
+        file = self._file(image)
         with contextlib.suppress(FileNotFoundError, SafetensorError):
             os.utime(file)
             return load(file.read_bytes())["features"]
@@ -34,6 +37,9 @@ class FeatureCache:
         if self._bytes > self._limit:
             self._evict()
         return features
+
+    def _file(self, image: Path) -> Path:
+        return self._root / self._tower / f"{image.stem}.safetensors"
 
     def _entries(self) -> list[tuple[int, int, Path]]:
         entries = []

@@ -134,6 +134,10 @@ class Prompter:
     def target(self, completion: str) -> Ids:
         return self.encode(self.target_text(completion))
 
+    def opening(self, words: str) -> Ids:
+        """The start of a reply, to force."""
+        return self.encode(self._lead + words)
+
     def packed(self, model: Any, cache: FeatureStore | None = None) -> PackedModel:
         """The model on the fast path, which only a known family has."""
         assert self.family

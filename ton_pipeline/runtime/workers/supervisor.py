@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import multiprocessing
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -77,6 +79,18 @@ def kill_tree(pid: int) -> None:
                 child.kill()
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
+
+
+def end_with_parent() -> None:
+    """A process of `multiprocessing` would outlive a parent that is killed."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            kill_tree(os.getpid())
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _log(job: Job[Any]) -> Path:
