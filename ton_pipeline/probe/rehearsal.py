@@ -1,12 +1,11 @@
 """Times each kind of work with the base model, which is made to write what a trained one would."""
 
-import functools
 import time
 from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers import PrinterCallback, TrainerCallback
@@ -24,6 +23,7 @@ from ton_pipeline.stages.sft.run import sft_config
 from ton_pipeline.stages.sft.trainer import PackedSftTrainer
 
 SFT_STEPS, GRPO_STEPS = 6, 2
+T = TypeVar("T")
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -40,8 +40,7 @@ class Rehearsal:
     def __init__(self, source: ModelSource, lessons: list[Lesson], scratch: Path, token_seconds: float | None) -> None:
         self._source, self._lessons, self._scratch, self._token_seconds = source, lessons, scratch, token_seconds
         self._loaded: tuple[Tuning | None, Any, PackedModel] | None = None
-        self.batch, self.sft_step = functools.cache(self._batch), functools.cache(self._sft_step)
-        self.grpo_step = functools.cache(self._grpo_step)
+        self.batch, self.sft_step, self.grpo_step = _once(self._batch), _once(self._sft_step), _once(self._grpo_step)
         self.loading = seconds_of(self._model)
         packed, first = self._model()[1], lessons[:ROWS_PER_PASS]
         for at in range(0, len(lessons), ROWS_PER_PASS):  # fills the feature cache, which the other timings rely on
@@ -114,6 +113,18 @@ class _Clock(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if "loss" in given["logs"]:  # reading the loss has waited for a GPU
             self.ends.append(time.monotonic())
+
+
+def _once(timer: Callable[..., T]) -> Callable[..., T]:
+    """Arms with equal settings share a timing. `functools.cache` cannot hash the settings."""
+    known: dict[str, T] = {}
+
+    def timed(*settings: object) -> T:
+        if (key := repr(settings)) not in known:
+            known[key] = timer(*settings)
+        return known[key]
+
+    return timed
 
 
 @torch.no_grad()

@@ -53,7 +53,7 @@ def probe(project: Project, nodes: list[Node], size: int, scratch: Path, report:
     sample = [example for example in train if example.example_id in prompts]
     taught = bool(thoughts and thoughts.thoughts.teacher)
 
-    asked, written, thought_seconds = list[tuple[Answered, Lesson]](), {}, 0.0
+    asked, written, thought_seconds = list[tuple[Answered, Lesson]](), dict[str, str](), 0.0
     with open_engine(source, nodes[-1].placement, "base", RequestLimits.of(prompts.values(), room)) as engine:
         asker = Asker(source, engine, Scorer(project, scoring.scoring.tolerance), max_tokens)
         if thoughts and not taught and (lacking := [example for example in sample if not example.thought]):
