@@ -63,12 +63,9 @@ def _finished(tmp_path_factory, tiny):
     project = Project(tmp_path_factory.mktemp("finished"))
     shutil.copytree(tiny("smolvlm"), project.root / "model")
     experiment = tiny_experiment(project, "model", evaluate={"max_tokens": 8, "timed": 0, "checkpoints": ["grpo"]})
-    experiment["precision"] = "auto"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(machine, "best_precision", lambda: "float32")
-        for dropout in (0.2, 0.5):
-            write_experiment(project, experiment := experiment | {"corpus": {"dropout": dropout}})
-            run(project)
+    for dropout in (0.2, 0.5):
+        write_experiment(project, experiment := experiment | {"corpus": {"dropout": dropout}})
+        run(project)
     return project, experiment
 
 

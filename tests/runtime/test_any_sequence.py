@@ -92,7 +92,7 @@ class User:
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TON_TEST_SEQUENCES", 3))))
 def test_nothing_is_lost(project, finished, monkeypatch, seed):
     rng = random.Random(seed)
-    user = User(project, finished | {"precision": "float32", "execution": {"checkpoint_seconds": 0}}, rng, monkeypatch)
+    user = User(project, finished | {"execution": {"checkpoint_seconds": 0}}, rng, monkeypatch)
     for _ in range(24):
         action, name = rng.choice(ACTIONS), rng.choice(["exp", "other"])
         print(action, name)

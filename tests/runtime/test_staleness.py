@@ -110,6 +110,9 @@ def test_a_users_own_source_and_answer_kind(project, finished):
 
 
 def test_auto_keeps_what_it_first_resolved_to(project, finished, monkeypatch):
+    monkeypatch.setattr(machine, "best_precision", lambda: "float32")
+    write_experiment(project, finished := finished | {"precision": "auto"})
+    assert run(project) == []
     monkeypatch.setattr(machine, "best_precision", lambda: "bfloat16")
     monkeypatch.setattr(machine, "best_engine", lambda: "vllm")
     collect(project, [], confirmed=True)
