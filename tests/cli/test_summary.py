@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from tests.helpers import plan, write_experiment
@@ -8,7 +10,8 @@ from ton_pipeline.runtime.inventory import Inventory
 BASELINE = {"arm": "routed", "mode": "think", "accuracy": 0.95, "mean_tokens": 50}
 OWN = BASELINE | {"mode": "auto", "n": 200, "accuracy": 0.94, "mean_tokens": 20, "skip_rate": 0.7, "margin": 0.05}
 OWN |= {"difference": -0.01, "difference_low": -0.03, "difference_high": 0.01, "verdict": "pass", "n_needed": None}
-OWN |= {"format_rate": 1}
+OWN |= {"format_rate": 1, "seeds": 1}
+STAGES = {"sft": SimpleNamespace(metrics={}), "grpo": SimpleNamespace(metrics={"kept_step": 8, "steps": 12})}
 
 
 @pytest.fixture
@@ -16,6 +19,7 @@ def lines(project, monkeypatch):
     write_experiment(project, {"parts": {"a": {"extends": "smoke"}}})
     monkeypatch.chdir(project.root)
     monkeypatch.delenv("UV", raising=False)
+    monkeypatch.setattr(summary, "origin_of", lambda *_: SimpleNamespace(stages=STAGES))
 
     def of(baseline=BASELINE, **own):
         found = Findings("exp-a", "test", "routed", [], OWN | own, baseline, [], "exp")
@@ -29,6 +33,7 @@ def test_a_pass_gives_both_sides_and_the_export(lines):
     assert lines() == [
         "exp-a, on 200 test examples:",
         "  routed is right on 94.0% with 20.0 output tokens, and skips the thought on 70%.",
+        "  GRPO kept the weights of step 8 of 12, which did best on the validation split.",
         "  The baseline, routed forced to think, is right on 95.0% with 50.0 output tokens.",
         "That is 60% fewer output tokens, and a difference in accuracy of -1.0 points (95% interval -3.0 to +1.0).",
         "Verdict: pass. The interval rules out a loss of 5 points.",

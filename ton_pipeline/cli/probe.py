@@ -101,8 +101,8 @@ def _sentences(sample: list[Answered], expected: Forecast) -> list[str]:
     helped = sum(each.think.correct > each.skip.correct for each in sample)
     harmed = sum(each.think.correct < each.skip.correct for each in sample)
     lines = [
-        f"Thinking makes {helped} answers right and {harmed} wrong: {100 * expected.gain:+.0f} points, with a 95% "
-        f"interval of {100 * expected.gain_low:+.0f} to {100 * expected.gain_high:+.0f}.",
+        f"Thinking makes {helped} answers right and {harmed} wrong: {100 * expected.gain:+.1f} points, with a 95% "
+        f"interval of {100 * expected.gain_low:+.1f} to {100 * expected.gain_high:+.1f}.",
         FINDINGS[expected.finding],
         f"Trained always to think, it would write {fmean(each.think.taught_tokens for each in sample):.0f} tokens.",
     ]
