@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 import shutil
 
@@ -20,6 +21,13 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The longest tests come first, so that no worker is left with one at the end."""
     items.sort(key=lambda item: not item.get_closest_marker("ci"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cheap_collections():
+    """Trainers collect garbage at every start, and would walk all that the libraries hold each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

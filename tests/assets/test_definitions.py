@@ -6,7 +6,7 @@ import dagster as dg
 from dagster._core.definitions.data_version import CachingStaleStatusResolver, StaleStatus
 from dagster._core.loader import LoadingContextForTest
 
-from tests.helpers import plan, run, save_pictures, sql, tiny_experiment, ton, write_experiment
+from tests.helpers import plan, save_pictures, sql, ton, write_experiment
 from ton_assets.graph import build_definitions
 from ton_assets.launch import dagster_home
 from ton_assets.previews import escape
@@ -34,14 +34,11 @@ def test_every_recipe_loads_with_descriptions_beside_a_broken_file(project):
     }
 
 
-def test_dagster_marks_exactly_the_descendants_of_an_edit(project, tiny):
-    experiment = tiny_experiment(project, tiny("smolvlm"))
-    write_experiment(project, experiment)
-    run(project)
+def test_dagster_marks_exactly_the_descendants_of_an_edit(project, finished):
     ton(project, "run", "exp")
     assert stale_in_dagster(project) == set()
 
-    write_experiment(project, experiment | {"corpus": {"dropout": 0.8}})
+    write_experiment(project, finished | {"corpus": {"dropout": 0.8}})
     assert stale_in_dagster(project) == {"corpus", "sft", "grpo", "predictions", "scores", "report"}
     ton(project, "run", "exp", "--until", "corpus")
     assert stale_in_dagster(project) == {"sft", "grpo", "predictions", "scores", "report"}

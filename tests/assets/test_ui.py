@@ -130,20 +130,21 @@ def test_editing_running_reverting_and_repairing(project, finished):
         assert sql(project, "select count(*) from examples where experiment = 'exp'") == [(11,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
         pytest.param({}, id="embedded"),
-        pytest.param({"execution": {"devices": 2}}, id="ranks", marks=pytest.mark.slow),
+        pytest.param({"execution": {"devices": 2}}, id="ranks"),
         pytest.param(
             {"vllm": {"python": VLLM, "gpu_memory": 0.3}, "evaluate": {"engine": "transformers", "max_tokens": 8}},
             id="vllm",
-            marks=[pytest.mark.slow, pytest.mark.skipif(not VLLM, reason="it needs vLLM, or TON_VLLM_PYTHON")],
+            marks=pytest.mark.skipif(not VLLM, reason="it needs vLLM, or TON_VLLM_PYTHON"),
         ),
         pytest.param(
             {"execution": {"backend": "ray"}},
             id="ray",
-            marks=[pytest.mark.slow, pytest.mark.skipif(not machine.has("ray"), reason="it needs the extra `ray`")],
+            marks=pytest.mark.skipif(not machine.has("ray"), reason="it needs the extra `ray`"),
         ),
     ],
 )

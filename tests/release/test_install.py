@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 import requests
+import yaml
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, write_experiment
+from ton_pipeline.project import recipes
 
 pytestmark = pytest.mark.slow
 PLATFORMS = {"linux": "x86_64-manylinux_2_35", "macos": "aarch64-apple-darwin"}
@@ -38,8 +40,8 @@ def assets_in_the_ui(ton, project):
             ui.terminate()
 
 
-@pytest.mark.ci
-def test_the_wheel_is_whole_and_runs_smoke_outside_the_checkout(project, tmp_path_factory):
+@pytest.mark.parametrize("weights", [pytest.param("tiny", marks=pytest.mark.ci), "real"])
+def test_the_wheel_is_whole_and_runs_smoke_outside_the_checkout(project, tmp_path_factory, tiny, weights):
     scratch = tmp_path_factory.mktemp("install")
     uv("build", "--quiet", "--out-dir", scratch)
     (wheel,) = scratch.glob("*.whl")
@@ -54,13 +56,15 @@ def test_the_wheel_is_whole_and_runs_smoke_outside_the_checkout(project, tmp_pat
     uv("venv", "--quiet", scratch / "venv")
     uv("pip", "install", "--quiet", "--no-compile-bytecode", "--python", scratch / "venv", wheel)
     ton = scratch / "venv/bin/ton"
+    if weights == "tiny":
+        recipe = yaml.safe_load(recipes()["smoke"].read_text())
+        write_experiment(project, recipe | {"model": str(tiny("talking")), "image": {"max_pixels": 4096}}, "smoke")
     assert "accuracy" in subprocess.check_output([ton, "run", "smoke"], cwd=project.root, text=True)
     assert project.report("smoke").exists()
     assert {"smoke/ton/grpo", "warehouse"} < assets_in_the_ui(ton, project)
 
 
-@pytest.mark.ci
-@pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])
+@pytest.mark.parametrize("python", [pytest.param("3.11", marks=pytest.mark.ci), "3.12", "3.13"])
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_the_dependencies_resolve(platform, python):
     target = ["--python-version", python, "--python-platform", PLATFORMS[platform]]

@@ -19,7 +19,12 @@ def simulate(rng, images, questions, wins, losses):
 
 @pytest.mark.parametrize(
     ("images", "questions", "wins", "losses"),
-    [(150, 2, 0.15, 0.1), (60, 8, 0.1, 0.2), (40, 1, 0.0, 0.06), (300, 1, 0.05, 0.1)],
+    [
+        (60, 8, 0.1, 0.2),
+        pytest.param(150, 2, 0.15, 0.1, marks=pytest.mark.slow),
+        pytest.param(40, 1, 0.0, 0.06, marks=pytest.mark.slow),
+        pytest.param(300, 1, 0.05, 0.1, marks=pytest.mark.slow),
+    ],
 )
 def test_the_interval_covers_the_true_difference_95_times_in_100(monkeypatch, images, questions, wins, losses):
     monkeypatch.setattr(module, "RESAMPLES", 400)

@@ -37,11 +37,8 @@ def ask(example):
 """
 
 
-@pytest.mark.parametrize(
-    "stages",
-    ["sft predictions", pytest.param("dataset thoughts corpus sft grpo predictions scores", marks=pytest.mark.slow)],
-)
-def test_sigkill_in_these_stages_ends_as_an_unbroken_run_does(tmp_path, tiny, stages):
+@pytest.mark.slow
+def test_sigkill_in_every_stage_ends_as_an_unbroken_run_does(tmp_path, tiny):
     unbroken, project = Project(tmp_path / "a"), Project(tmp_path / "b")
     for each in (unbroken, project):
         write_long_experiment(each, tiny("talking"))
@@ -52,18 +49,22 @@ def test_sigkill_in_these_stages_ends_as_an_unbroken_run_does(tmp_path, tiny, st
 
     signs = {"thoughts": "thoughts/*/*.json", "sft": "checkpoints/*.pt", "grpo": "checkpoints/*.pt"}
     signs["predictions"], messages = "predictions/*/*.json", ""
-    for stage in stages.split():
+    for stage in ("dataset", "thoughts", "corpus", "sft", "grpo", "predictions", "scores"):
         messages += interrupt(project, running(stage, signs.get(stage)))
         assert stage in not_fresh(project) or stage == "corpus"  # which may end before the signal arrives
     ton(project, "run", "exp")
-    assert messages.count("Going on from the checkpoint after step") == len({"sft", "grpo"} & set(stages.split()))
+    assert messages.count("Going on from the checkpoint after step") == 2
     assert outcome(project) == outcome(unbroken)
     assert sql(project, "select count(*), max(kl) > 0 from training_steps") == [(20, True)]
 
 
 @pytest.mark.parametrize(
     ("family", "method"),
-    [("qwen2_5_vl", "lora"), ("qwen2_5_vl", "full"), pytest.param("llava", "lora", marks=pytest.mark.slow)],
+    [
+        ("qwen2_5_vl", "lora"),
+        pytest.param("qwen2_5_vl", "full", marks=pytest.mark.slow),
+        pytest.param("llava", "lora", marks=pytest.mark.slow),
+    ],
 )
 def test_resumed_training_sees_the_same_examples_and_ends_with_the_same_weights(tmp_path, tiny, family, method):
     unbroken, project = Project(tmp_path / "a"), Project(tmp_path / "b")
@@ -116,7 +117,7 @@ def test_a_full_disk_publishes_nothing_and_keeps_the_last_checkpoint(project, ti
     assert "Going on from the checkpoint after step 1." in [event.text for event in events]
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("sent", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL])
 def test_an_ended_run_leaves_no_process_behind(project, tiny, sent):
     (project.root / "own.py").write_text(STUBBORN)
     write_experiment(project, tiny_experiment(project, tiny("smolvlm"), prompt={"template": "own.py:ask"}))

@@ -102,6 +102,7 @@ def test_a_models_own_code_runs_only_when_the_experiment_says_so(project, tiny):
     assert ran.exists()
 
 
+@pytest.mark.slow
 def test_a_trial_projects_each_stage_and_leaves_only_the_dataset(project, tiny):
     experiment = tiny_experiment(
         project, tiny("smolvlm"), sft=None, evaluate={"max_tokens": 8, "checkpoints": ["grpo"]}

@@ -142,6 +142,7 @@ def test_grpo_continues_the_sft_adapter_with_it_as_the_reference(project, tiny):
     assert all("language_model" in name and not torch.equal(before[name], after[name]) for name in before)
 
 
+@pytest.mark.slow
 def test_the_skip_bonus_raises_the_skip_rate(project, tiny):
     bonus = LEARNS["grpo"] | {"steps": 12, "beta": 0, "skip_bonus": 1, "skip_reward": 1, "learning_rate": 0.0005}
     experiment = tiny_experiment(project, tiny("qwen2_5_vl"), **LEARNS | {"grpo": bonus}, tuning={"method": "full"})
