@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import dagster as dg
+import pytest
 from dagster._core.definitions.data_version import CachingStaleStatusResolver, StaleStatus
 from dagster._core.loader import LoadingContextForTest
 
@@ -49,6 +50,7 @@ def test_text_stays_text_in_a_preview():
     assert escape("![x](y) <b>|\n") == r"\!\[x\]\(y\) \<b\>\|⏎"
 
 
+@pytest.mark.slow
 def test_a_run_is_of_the_job_that_the_ui_launches_and_shows_whole_steps_and_short_numbers(project, finished):
     ton(project, "run", "exp", "--until", "sft")
     command = [sys.executable, "-m", "dagster", "asset", "materialize", "-m", "ton_assets.definitions"]
@@ -89,6 +91,7 @@ def meet(path, name):
 """
 
 
+@pytest.mark.slow
 def test_with_several_gpus_steps_run_side_by_side(project):
     save_pictures(project.root / "data", 1)
     (project.root / "own.py").write_text(MEETING)

@@ -103,6 +103,7 @@ def serving(project):
     assert_gone(marked(project))
 
 
+@pytest.mark.slow
 def test_editing_running_reverting_and_repairing(project, finished):
     arms = {"arms": {"ton": {}, "two": {"seeds": [0, 1]}}}
     write_experiment(project, finished | {"sft": {"batch_size": 3}, "execution": {"devices": 2}} | arms, "refused")

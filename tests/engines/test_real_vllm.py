@@ -90,7 +90,7 @@ def run_smolvlm_on_both(tmp_path, serve, engine, *stages):
         "model": SMOLVLM,
         "precision": "float32",
         "image": {"max_pixels": 262144},
-        "dataset": {"source": "scenes", "scenes": 12, "fractions": {"test": 0.3}, "limit": {"train": 4, "test": 2}},
+        "dataset": {"source": "scenes", "scenes": 12, "fractions": {"test": 0.3}, "limit": {"train": 8, "test": 2}},
         "thoughts": {"temperature": 0, "max_tokens": 24, "max_rejected": 1},
         "grpo": None,
         "evaluate": {"checkpoints": ["base"], "max_tokens": 20},

@@ -26,6 +26,7 @@ from ton_pipeline.runtime.workers.supervisor import launcher
 pytestmark = pytest.mark.skipif(len(machine.gpus()) == 1, reason="two ranks need two GPUs, or none")
 
 
+@pytest.mark.slow
 def test_two_ranks_give_one_processs_gradients_also_when_one_has_no_reward_spread(project, tiny):
     command, variables = launcher(2)
     command += ["-m", "tests.runtime.workers.ranks_step", project.root, tiny("qwen2_5_vl")]

@@ -127,6 +127,7 @@ def test_an_ended_run_leaves_no_process_behind(project, tiny, sent):
     assert "thoughts" in not_fresh(project)
 
 
+@pytest.mark.slow
 def test_two_runs_compute_an_output_once(project, tiny):
     write_experiment(project, tiny_experiment(project, tiny("smolvlm")))
     run(project, stages=["dataset"])

@@ -40,7 +40,7 @@ def test_a_skip_bonus_changes_what_is_learned(project, swatches):
     assert p_skip["bonus"] > p_skip["plain"] + 0.2
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("method", ["lora", pytest.param("full", marks=pytest.mark.slow)])
 def test_the_choice_is_learned_from_the_image_and_exported(project, swatches, method):
     experiment = swatches() | {"tuning": {"method": method}, "choice": {}}
     experiment["grpo"]["think_price"] = 0.3
