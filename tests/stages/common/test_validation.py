@@ -84,8 +84,8 @@ def test_without_a_validation_split_the_last_step_is_kept_with_a_warning(project
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_divide_the_examples_and_keep_the_best_weights(project, tiny, strategy):
     experiment = learnable(project, tiny) | {"execution": {"devices": 2, "strategy": strategy}}
-    experiment["grpo"] |= {"learning_rate": 1, "rewards": [], "generations": 4, "temperature": 2}
+    experiment["grpo"] |= {"steps": 4, "learning_rate": 1, "rewards": [], "generations": 4, "temperature": 1.2}
     write_experiment(project, experiment | {"validation": {"every": 20, "keep": "best"}})
-    assert "GRPO kept the weights of step 0 of 2" in ton(project, "run", "exp").stdout
+    assert "GRPO kept the weights of step 0 of 4" in ton(project, "run", "exp").stdout
     kept = sql(project, f"select n, {MEASURES} from validation_steps where stage = 'grpo' and kept")
     assert sql(project, f"select n, {MEASURES} from skip_stats where split = 'validation'") == kept
