@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from ton_pipeline.engines.loading import device
 from ton_pipeline.gpu_check.speed import extra_bytes
 from ton_pipeline.gpu_check.workload import FAMILY, Rollouts, Size, random_model
-from ton_pipeline.modeling import memory
+from ton_pipeline.modeling import four_bit, memory
 from ton_pipeline.modeling.optimizer import KahanAdamW
 
 
@@ -26,10 +26,12 @@ SHAPES = {
 }
 
 
-def peak_and_estimate(shape, prompts, tokens, checkpointing, rank, dtype):
+def peak_and_estimate(shape, prompts, tokens, checkpointing, rank, dtype, bits=None):
     model = random_model(shape, device(), dtype)
     if not checkpointing:
         model.gradient_checkpointing_disable()
+    if bits:
+        four_bit.quantize(model.get_decoder(), device())
     if rank:
         get_peft_model(model, LoraConfig(r=rank, target_modules=FAMILY.lora_targets))
     rollouts = Rollouts(shape, model.config, prompts, tokens)
@@ -45,8 +47,11 @@ def peak_and_estimate(shape, prompts, tokens, checkpointing, rank, dtype):
             optimizer.step()
             optimizer.zero_grad()
 
-    peak = sum(weight.nbytes for weight in model.parameters()) + extra_bytes(steps, device())
-    training = memory.Training(dtype.itemsize, rank, checkpointing=checkpointing)
+    scales = [layer.state.absmax for layer in model.modules() if hasattr(layer, "state")]
+    peak = sum(weight.nbytes for weight in (*model.parameters(), *scales)) + extra_bytes(steps, device())
+    training = memory.Training(
+        dtype.itemsize, rank, checkpointing=checkpointing, fused=packed.launch_bound, four_bit=bits == 4
+    )
     return peak, sum(memory.training_step(memory.Shape.of(model.config, FAMILY), training, rollouts.batch).values())
 
 

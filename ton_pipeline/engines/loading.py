@@ -14,6 +14,7 @@ from ton_pipeline.engines.features import FeatureCache
 from ton_pipeline.engines.prompter import Prompter
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest
+from ton_pipeline.modeling import four_bit
 from ton_pipeline.modeling.families import auto_class
 from ton_pipeline.modeling.packed import PackedModel
 from ton_pipeline.project import Project
@@ -46,6 +47,8 @@ class Checkpoint:
     """The hash of its files, once it is stored."""
     own_tower: bool
     """Its vision tower was trained too."""
+    rounded: bool = False
+    """It is an adapter for the base model's weights as they are in 4 bits."""
 
 
 @dataclass
@@ -109,13 +112,16 @@ class ModelSource:
     def saved(self, checkpoint: str) -> Path:
         return self.folder if checkpoint == "base" else self.checkpoints[checkpoint].folder
 
-    def load(self, checkpoint: str = "base", *, dtype: torch.dtype | None = None, trainable: bool = False) -> Any:
+    def is_rounded(self, checkpoint: str) -> bool:
+        return checkpoint != "base" and self.checkpoints[checkpoint].rounded
+
+    def load(self, checkpoint: str = "base", *, trainable: bool = False, in_four_bits: bool = False) -> Any:
         """An adapter comes merged, unless it is to be trained further."""
         saved = self.saved(checkpoint)
         weights = self.folder if is_adapter(saved) else saved
         model, loading = auto_class(self.prompter.config).from_pretrained(
             weights,
-            dtype=dtype or self.dtype,
+            dtype=self.dtype,
             trust_remote_code=self.params.trust_remote_code,
             output_loading_info=True,
         )
@@ -124,12 +130,17 @@ class ModelSource:
                 f"model: {weights} lacks {len(missing)} of its weights, which would be drawn at random: "
                 f"{', '.join(missing[:5])}{', …' * (len(missing) > 5)}. Download or save the model again."
             )
+        if in_four_bits:
+            four_bit.quantize(model.get_decoder(), device())
+        elif self.is_rounded(checkpoint):
+            four_bit.round_weights(model.get_decoder(), device())
+        model = model.to(device())
         if is_adapter(saved):
             from peft import PeftModel
 
             model = PeftModel.from_pretrained(model, saved, is_trainable=trainable)
             model = model if trainable else model.merge_and_unload()
-        return model.to(device())
+        return model
 
     def packed(self, model: Any, checkpoint: str = "base", *, train_vision: bool = False) -> PackedModel:
         plain = model.get_base_model() if hasattr(model, "peft_config") else model

@@ -1,10 +1,14 @@
 """Starts the engine that a stage asks for."""
 
+import gc
+import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
+
+import torch
 
 from ton_pipeline.engines.loading import ModelSource, is_adapter
 from ton_pipeline.engines.plain import PlainEngine
@@ -70,17 +74,33 @@ def vllm_engine(
 
 @contextmanager
 def open_engine(source: ModelSource, placement: Placement, checkpoint: str, limits: RequestLimits) -> Iterator[Engine]:
-    saved = source.saved(checkpoint)
     if source.engine == "transformers":
         yield local_engine(source, checkpoint)
         return
-    engine: ServerEngine | VllmEngine
-    if source.engine == "server":
-        engine = ServerEngine(placement.server, source)
-    else:
-        rank = read_json(saved / "adapter_config.json", {}).get("r", 0)
-        engine = vllm_engine(source, placement.vllm, source.folder if rank else saved, limits, rank)
-    with closing(engine):
+    with ExitStack() as stack:
+        engine: ServerEngine | VllmEngine
+        saved = stack.enter_context(_as_vllm_takes_it(source, checkpoint))
+        if source.engine == "server":
+            engine = ServerEngine(placement.server, source)
+        else:
+            rank = read_json(saved / "adapter_config.json", {}).get("r", 0)
+            engine = vllm_engine(source, placement.vllm, source.folder if rank else saved, limits, rank)
+        stack.callback(engine.close)
         if is_adapter(saved) or (source.engine == "server" and checkpoint != "base"):
             engine.use(saved)
         yield engine
+
+
+@contextmanager
+def _as_vllm_takes_it(source: ModelSource, checkpoint: str) -> Iterator[Path]:
+    """vLLM would add an adapter to the base model's own weights. One for rounded weights is merged here."""
+    if not source.is_rounded(checkpoint):
+        yield source.saved(checkpoint)
+        return
+    source.project.cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="merged-", dir=source.project.cache) as folder:
+        source.load(checkpoint).save_pretrained(folder)
+        source.prompter.processor.save_pretrained(folder)
+        gc.collect()
+        torch.cuda.empty_cache()
+        yield Path(folder)

@@ -17,22 +17,25 @@ class _Lean(nn.Module):
         super().__init__()
         base = getattr(layer, "base_layer", layer)
         self.frozen = not base.weight.requires_grad
-        self._weight = base.weight.detach().to(dtype)
+        self._dtype, self._four_bit = dtype, None if base.weight.is_floating_point() else base.forward
+        self._weight = base.weight.detach() if self._four_bit else base.weight.detach().to(dtype)
         self._bias = None if base.bias is None else base.bias.detach().to(dtype)
         self._adapter: tuple[Tensor, Tensor] | None = None
-        if _can_rearrange(self._weight):
+        if not self._four_bit and _can_rearrange(self._weight):
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, 16)
 
     def follow(self, layer: Any) -> None:
         """The adapter stays apart: added to a bfloat16 weight, a young one would be rounded away."""
         if hasattr(layer, "lora_A"):
             down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight * layer.scaling["default"]
-            self._adapter = down.detach().T.to(self._weight.dtype), up.detach().T.to(self._weight.dtype)
+            self._adapter = down.detach().T.to(self._dtype), up.detach().T.to(self._dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.reshape(-1, inputs.shape[-1]).to(self._weight.dtype)
-        if self._weight.is_mkldnn:
-            outputs: Tensor = torch.ops.mkldnn._linear_pointwise(rows, self._weight, self._bias, "none", [], "")
+        rows = inputs.reshape(-1, inputs.shape[-1]).to(self._dtype)
+        if self._four_bit:
+            outputs: Tensor = self._four_bit(rows)
+        elif self._weight.is_mkldnn:
+            outputs = torch.ops.mkldnn._linear_pointwise(rows, self._weight, self._bias, "none", [], "")
         else:
             outputs = nn.functional.linear(rows, self._weight, self._bias)
         if self._adapter:

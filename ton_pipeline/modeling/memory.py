@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 
+from ton_pipeline.modeling import four_bit
 from ton_pipeline.modeling.families import Family, auto_class
 from ton_pipeline.modeling.packed import HEAD_LOGITS
 
@@ -25,18 +26,22 @@ class Tower:
     """The MLP has a gate, and the norms are RMS norms that work in float32."""
     head_norms: bool = False
 
-    def kept(self, width: int, *, trained: bool) -> float:
+    def kept(self, width: int, *, trained: bool, fused: bool) -> float:
         """What one layer keeps of one token for the gradient. `trained` is whether its own weights are."""
         normed = 2 * self.hidden + (self.queries + self.keys) * self.head_norms
-        norms = normed * (4 + width * trained if self.gated else width)
+        norms = normed * (4 + width * trained if self.gated and not fused else width)
         attention = width * (self.hidden + 2 * self.queries + 2 * self.keys)
         return norms + attention + width * (self.hidden + self.intermediate * (4 if self.gated else 2))
 
-    def activations(self, tokens: int, width: int, *, trained: bool, checkpointing: bool) -> float:
+    def activations(self, tokens: int, width: int, *, trained: bool, checkpointing: bool, fused: bool) -> float:
         """With checkpointing a layer keeps only its input, and one layer at a time is run again."""
-        layer = self.kept(width, trained=trained)
-        kept = self.layers * self.hidden * width + layer if checkpointing else self.layers * layer
-        return tokens * kept
+        kept = self.hidden * width if checkpointing else self.kept(width, trained=trained, fused=fused)
+        return tokens * self.layers * kept
+
+    def backward(self, tokens: int, width: int, *, trained: bool, checkpointing: bool, fused: bool) -> float:
+        """What one layer's backward pass adds: the gradients inside its MLP, and all that it computes again."""
+        again = checkpointing * self.kept(width, trained=trained, fused=fused)
+        return tokens * (again + 2 * width * self.intermediate)
 
     def working(self, tokens: int, width: int) -> float:
         """What is alive in the middle of a layer, with no gradient."""
@@ -75,6 +80,9 @@ class Shape:
             sum(module.in_features + module.out_features for module in adapted),
         )
 
+    def weights(self, width: int, *, in_four_bits: bool = False) -> float:
+        return self.parameters * width - in_four_bits * self.layer_parameters * (width - four_bit.BYTES)
+
     def cache(self, tokens: int, width: int) -> float:
         """The keys and values of that many tokens."""
         return tokens * 2 * self.text.layers * self.text.keys * width
@@ -104,6 +112,9 @@ class Training:
     checkpointing: bool = True
     devices: int = 1
     sharded: bool = False
+    fused: bool = False
+    """Each norm is one kernel, as on a GPU."""
+    four_bit: bool = False
 
     def trained(self, shape: Shape) -> int:
         whole = shape.parameters - (0 if self.vision else shape.vision_parameters)
@@ -131,7 +142,8 @@ class MicroBatch:
 def resident(shape: Shape, training: Training) -> Parts:
     """What stays on the device between steps. An adapter is float32, and its reference is a second adapter."""
     trained, share = training.trained(shape), training.devices if training.sharded else 1
-    adapter, weights = 4 * trained if training.rank else 0, shape.parameters * training.width
+    adapter = 4 * trained if training.rank else 0
+    weights = shape.weights(training.width, in_four_bits=training.four_bit)
     # Adam's two moments are float32. A bfloat16 weight also has its rounding error carried.
     state = 10 if training.width == 2 and not training.rank else 8
     return {
@@ -143,7 +155,8 @@ def resident(shape: Shape, training: Training) -> Parts:
 
 def training_step(shape: Shape, training: Training, batch: MicroBatch) -> Parts:
     """The peak of a step: early in a backward pass, while the gradients of an earlier micro-batch are there."""
-    width, options = training.width, {"trained": not training.rank, "checkpointing": training.checkpointing}
+    width = training.width
+    options = {"trained": not training.rank, "checkpointing": training.checkpointing, "fused": training.fused}
     gradients = training.trained(shape) * (4 if training.rank else width)
     parts = resident(shape, training) | {"gradients": gradients / (training.devices if training.sharded else 1)}
     if training.sharded:  # all outside the layers is one unit, and a layer is fetched while another runs
@@ -154,14 +167,14 @@ def training_step(shape: Shape, training: Training, batch: MicroBatch) -> Parts:
 
     # Each branch of the tree attends to its own copy of its prompt's keys and values.
     copies = shape.cache(batch.prompts * (len(batch.completions) - 1) * batch.prompt_tokens, width)
-    activations = shape.text.activations(batch.tokens, width, **options)
-    activations += copies / shape.text.layers if training.checkpointing else copies
+    activations = shape.text.activations(batch.tokens, width, **options) + (0 if training.checkpointing else copies)
+    layer = shape.text.backward(batch.tokens, width, **options) + copies / shape.text.layers
     patches = batch.prompts * batch.image_tokens * shape.patches_per_token
     if training.vision:
         activations += shape.vision.activations(patches, width, **options)
+        layer = max(layer, shape.vision.backward(patches // batch.prompts, width, **options))
     logits = 12 * min(HEAD_LOGITS, batch.completion_tokens * shape.vocabulary)  # their log-softmax and two gradients
     head = 0 if training.rank else shape.vocabulary * shape.text.hidden * width  # its gradient, before it is added
-    layer = batch.tokens * width * 2 * shape.text.intermediate  # the gradients inside an MLP
     encoding = shape.vision.working(patches // batch.prompts, width)
     return parts | {"activations": max(activations + max(logits, logits / 3 + head, layer), encoding)}
 

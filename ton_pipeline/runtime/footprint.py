@@ -10,6 +10,7 @@ class Trained:
     rank: int
     """Of the adapter, or 0 where whole weights are tuned."""
     vision: bool
+    four_bit: bool = False
 
 
 @dataclass(frozen=True)

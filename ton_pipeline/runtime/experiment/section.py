@@ -14,6 +14,11 @@ MEMORY_ONLY = "memory only"
 """Marks a key that only trades memory for time. Changing it makes nothing stale."""
 
 
+def unset(value: Any) -> bool:
+    """For `exclude_if`. A key that stays out of the parameters until it is set leaves stored outputs fresh."""
+    return value is None
+
+
 def named(*builtin: str) -> AfterValidator:
     """Accepts a built-in name or a user's `file.py:function`."""
 

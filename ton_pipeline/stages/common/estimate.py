@@ -108,6 +108,7 @@ class Estimate:
         yield {"precision": "bfloat16"}
         if steps and trained:
             yield {"tuning.method": "lora"} | ({"tuning.vision": False} if trained.vision else {})
+            yield {"tuning.bits": 4} | ({f"{section}.engine": "transformers"} if self.sizing.params.engine else {})
         if footprint.max_tokens:
             yield {f"{section}.max_tokens": footprint.max_tokens // 2}
         yield {"image.max_pixels": max(4096, self.sizing.params.image.max_pixels // 2)}

@@ -1,5 +1,7 @@
 """The model and the prompt of a job."""
 
+from pathlib import Path
+
 from ton_pipeline.answers.prompts import Template, template
 from ton_pipeline.engines.loading import Checkpoint, ModelSource
 from ton_pipeline.runtime.job import Job
@@ -10,11 +12,15 @@ from ton_pipeline.stages.sft.keys import Tuning
 def model_of(job: Job[ModelParams]) -> ModelSource:
     """Each parent that holds a model is a checkpoint, under the parent's name."""
     checkpoints = {
-        name: Checkpoint(each.folder / "model", each.content, Tuning(**each.parameters["tuning"]).vision)
+        name: checkpoint_of(each.folder, each.content, Tuning(**each.parameters["tuning"]))
         for name, each in job.inputs.items()
         if (each.folder / "model").is_dir()
     }
     return ModelSource(job.project, job.params, checkpoints, job.warn)
+
+
+def checkpoint_of(output: Path, content: str | None, tuning: Tuning) -> Checkpoint:
+    return Checkpoint(output / "model", content, tuning.vision, tuning.bits == 4)
 
 
 def wording_of(job: Job[PromptedParams]) -> Template:

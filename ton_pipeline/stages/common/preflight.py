@@ -11,6 +11,7 @@ from ton_pipeline.errors import TonError
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.experiment.placement import Execution
 from ton_pipeline.runtime.plan import Node
+from ton_pipeline.stages.common.steps import TrainingParams
 
 
 def preflight(project: Project, nodes: Iterable[Node]) -> list[str]:
@@ -28,6 +29,8 @@ def _check_placement(node: Node) -> None:
     placement, engine = node.placement, node.params.engine
     if placement.execution.backend == "ray" and not machine.has("ray"):
         raise TonError("execution.backend: Ray is not installed. Use `uv run --extra ray ton ...`.")
+    if isinstance(node.params, TrainingParams) and node.params.tuning.bits and not machine.has("bitsandbytes"):
+        raise TonError("tuning.bits: bitsandbytes is not installed. Use `uv run --extra 4bit ton ...`.")
     if node.stage.trains:
         _check_gpus("execution.devices", placement.execution.devices, placement.execution)
         for tracker in placement.report_to:

@@ -134,6 +134,8 @@ class Sizing:
             checkpointing=self.on_gpu if steps.checkpointing is None else steps.checkpointing,
             devices=execution.devices,
             sharded=execution.strategy == "fsdp" and execution.devices > 1,
+            fused=self.on_gpu,
+            four_bit=trained.four_bit,
         )
 
     @property

@@ -40,7 +40,8 @@ class TrainingParams(PromptedParams):
 
     @property
     def trained(self) -> Trained:
-        return Trained(self.tuning.rank if self.tuning.method == "lora" else 0, self.tuning.vision)
+        tuning = self.tuning
+        return Trained(tuning.rank if tuning.method == "lora" else 0, tuning.vision, tuning.bits == 4)
 
 
 class ValidatedParams(TrainingParams):

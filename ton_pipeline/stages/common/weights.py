@@ -19,7 +19,7 @@ def trainable_model(source: ModelSource, checkpoint: str, tuning: Tuning, seed: 
     """An adapter is float32. Whole weights have the job's precision, and in bfloat16 need `KahanAdamW`."""
     set_seed(seed)
     lora, family = tuning.method == "lora", source.prompter.family
-    model = source.load(checkpoint, trainable=True)
+    model = source.load(checkpoint, trainable=True, in_four_bits=tuning.bits == 4)
     if lora and checkpoint == "base":
         targets = family.lora_targets if family else _decoder_layers(model)
         model = get_peft_model(model, LoraConfig(r=tuning.rank, lora_alpha=2 * tuning.rank, target_modules=targets))

@@ -64,7 +64,11 @@ class GrpoStage(Stage[GrpoParams]):
         if not (grpo := scope.keys(GrpoKeys).grpo):
             return None
         follows = scope.keys(ChoiceKeys).choice is not None
-        own = {"engine": scope.engine("grpo", grpo.engine), "token_price": None, "token_budget": None}
+        four_bit = scope.keys(GrpoKeys).tuning.bits
+        if four_bit and grpo.engine in ("vllm", "server"):
+            raise TonError("grpo.engine: with `tuning.bits: 4` the trainer samples its own rollouts. Remove it.")
+        engine = "transformers" if four_bit else scope.engine("grpo", grpo.engine)
+        own = {"engine": engine, "token_price": None, "token_budget": None}
         params = GrpoParams(
             **training_fields(scope),
             grpo=grpo.model_copy(update=own | ({"think_price": 0.0} if follows else {})),

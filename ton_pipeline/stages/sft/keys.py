@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ton_pipeline.runtime.experiment.section import MEMORY_ONLY, Count, Positive, Rate, Section
+from ton_pipeline.runtime.experiment.section import MEMORY_ONLY, Count, Positive, Rate, Section, unset
 
 MAX_RANK = 512
 """The highest LoRA rank that vLLM serves."""
@@ -17,11 +17,15 @@ class Tuning(Section):
     """The LoRA rank. Its scale, alpha over rank, is 2."""
     vision: bool = False
     """Also train the vision tower. It needs `method: full`, and turns the feature cache off."""
+    bits: Literal[4] | None = Field(default=None, exclude_if=unset)
+    """`4` trains the adapter on a language model that is rounded to 4 bits (QLoRA). It needs the extra `4bit`."""
 
     @model_validator(mode="after")
     def _vision_needs_full(self) -> Self:
         if self.vision and self.method == "lora":
             raise ValueError("`vision: true` needs `method: full`: LoRA adapts the language model only.")
+        if self.bits and self.method == "full":
+            raise ValueError("`bits: 4` needs `method: lora`: weights of 4 bits cannot be trained.")
         return self
 
 

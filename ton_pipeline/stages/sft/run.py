@@ -9,7 +9,7 @@ from trl import SFTConfig
 
 from ton_pipeline.answers.completion import read_completion, write_completion
 from ton_pipeline.answers.scoring import Scorer, answer_in_frame
-from ton_pipeline.engines.loading import Checkpoint, ModelSource
+from ton_pipeline.engines.loading import ModelSource
 from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.engines.prompter import Prompter
 from ton_pipeline.errors import TonError
@@ -19,7 +19,7 @@ from ton_pipeline.runtime.job import Job, Metrics
 from ton_pipeline.runtime.params import edited
 from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.stages.common import ranks, training, weights
-from ton_pipeline.stages.common.model import model_of, wording_of
+from ton_pipeline.stages.common.model import checkpoint_of, model_of, wording_of
 from ton_pipeline.stages.common.own_engine import own_engine
 from ton_pipeline.stages.common.resume import Checkpoints
 from ton_pipeline.stages.common.validation import Objective, Validator, validation_tasks
@@ -46,7 +46,7 @@ def run(job: Job[SftParams]) -> Metrics:
     if ranks.own():
         return {}
     REJECTS.write(job.out, rejects)
-    source.checkpoints["sft"] = Checkpoint(job.out / "model", None, job.params.tuning.vision)
+    source.checkpoints["sft"] = checkpoint_of(job.out, None, job.params.tuning)
     gc.collect()  # the trainer's memory is needed for the probe
     return {
         "steps": steps,
