@@ -12,7 +12,7 @@ from tests.tiny_models import FAMILIES
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.engines.plain import PlainEngine
-from ton_pipeline.modeling import decoding, kv_cache
+from ton_pipeline.modeling import decoding, kv_cache, varlen
 from ton_pipeline.modeling.sequences import Request
 from ton_pipeline.stages.predictions.keys import Evaluate
 from ton_pipeline.stages.predictions.stage import PredictionsParams
@@ -34,15 +34,20 @@ def with_generation_config(folder, copy, **fields):
     return copy
 
 
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_equals_transformers_generate_in_every_mode(project, tiny, family, monkeypatch):
+def test_equals_transformers_generate_in_every_mode(project, tiny, family, as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(kv_cache, "FEWEST_ROWS", 2)
     monkeypatch.setattr(kv_cache, "FIRST_COLUMNS", 4)  # so that the cache must grow
     source = model_source(project, tiny(family))
     forcing = source.prompter.forcing
     short = source.prompter.target("3")  # ends early, so that rows move
     modes = [(short, ()), ((), ()), (forcing.opening, forcing.blank), (forcing.skip, ())]
     requests = [Request(prompt, 0, *mode) for prompt in prompts(source, project.root) for mode in modes]
-    ours = local_engine(source).generate(requests, 32, 0)
+    engine = local_engine(source)
+    if as_on_a_gpu:
+        engine.model.work_as_on_a_gpu(varlen.one_by_one)
+    ours = engine.generate(requests, 32, 0)
     plain = PlainEngine(source.load(), source.prompter).generate(requests, 32, 0)
     assert len({generation.ids for generation in plain}) > 8
     assert [(g.ids, g.truncated) for g in ours] == [(g.ids, g.truncated) for g in plain]
@@ -114,6 +119,6 @@ def test_a_batch_is_split_to_fit_the_free_memory(project, tiny, monkeypatch):
     whole = engine.generate(requests, 12, 1)
     row = 2 * 2 * 16 * 4 * (max(len(prompt.ids) for prompt in asked) + 12)  # sides, layers, key width, bytes, tokens
     monkeypatch.setattr(decoding, "free_bytes", lambda device: 5 * row / decoding.CACHE_SHARE)
-    monkeypatch.setattr(decoding, "Prefill", lambda pack, layers, rows: sizes.append(rows) or start(pack, layers, rows))
+    monkeypatch.setattr(decoding, "Prefill", lambda *given, **how: sizes.append(given[2]) or start(*given, **how))
     assert engine.generate(requests, 12, 1) == whole
     assert sizes == [4, 4]

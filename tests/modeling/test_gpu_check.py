@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ton_pipeline.gpu_check import equality
 from ton_pipeline.gpu_check.workload import FAMILY, REAL, TINY, Rollouts, random_model
-from ton_pipeline.modeling import kv_cache, varlen
+from ton_pipeline.modeling import attention, kv_cache, varlen
 from ton_pipeline.modeling.memory import Shape
 
 CPU = torch.device("cpu")
@@ -37,14 +37,15 @@ def test_it_passes_with_only_torch_and_transformers_importable():
     assert {"pydantic", "peft", "trl", "dagster", "PIL", "accelerate", "torchvision"} <= set(hidden)
     code = (
         f"import runpy, sys; sys.modules.update((name, None) for name in {hidden} if name not in sys.modules);"
-        "from ton_pipeline.gpu_check import speed; speed.ROUNDS, speed.PROMPTS = 1, 1;"
+        "from ton_pipeline.gpu_check import speed; speed.ROUNDS, speed.COMPLETIONS = 1, {'thoughts': 32};"
         "runpy.run_module('ton_pipeline.gpu_check', run_name='__main__')"
     )
     done = subprocess.run([sys.executable, "-c", code, "--device", "cpu", "--json"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr + done.stdout
     result = json.loads(done.stdout)
-    assert [check["passed"] for check in result["checks"]] == [True] * 10
-    assert [row["peak_gb"] < row["plain_peak_gb"] for row in result["speed"]] == [True, True]
+    assert [check["passed"] for check in result["checks"]] == [True] * 12
+    assert [row["workload"] for row in result["speed"]] == ["thoughts", "decoding"]
+    assert result["speed"][0]["estimate_gb"] == pytest.approx(result["speed"][0]["peak_gb"], rel=0.15)
 
 
 def top_left(query, key, value, lengths, scale):
@@ -64,16 +65,19 @@ def test_a_misaligned_mask_and_a_wrong_cache_fail_in_both_precisions(monkeypatch
     advance = kv_cache.KvCache.advance
     monkeypatch.setattr(kv_cache.KvCache, "advance", lambda self, parents: advance(self, [0] * len(parents)))
     passed = {check.name: check.passed for check in equality.checks(TINY, CPU)}
-    assert passed == {name: "own attention" in name for name in passed} != {}
+    assert passed == {name: "GPU" not in name and "decoding" not in name for name in passed} != {}
 
 
-def test_a_layer_makes_one_attention_call_whatever_the_tree():
+def test_a_layer_makes_one_attention_call_whatever_the_tree(monkeypatch):
     model, calls = random_model(TINY, CPU, torch.float32), []
     rollouts = Rollouts(TINY, model.config, 3, 40)
     packed = rollouts.packed(model)
-    packed.kernel = lambda *arguments: calls.append(arguments[3]) or RIGHT(*arguments)
+    monkeypatch.setattr(attention, "one_by_one", lambda *arguments: calls.append(arguments[3]) or RIGHT(*arguments))
+    packed.work_as_on_a_gpu(attention.one_by_one)
     packed.log_probs(model, rollouts.rows)
-    assert [len(lengths.query_ends) - 1 for lengths in calls] == [24] * TINY.text["num_hidden_layers"]
+    windows, whole, branches = 4, 1, 24
+    sequences = [len(lengths.query_ends) - 1 for lengths in calls]
+    assert sequences == [windows, whole] * 3 + [branches] * TINY.text["num_hidden_layers"]
 
 
 @pytest.mark.parametrize("groups_heads", [True, False])

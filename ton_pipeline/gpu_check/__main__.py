@@ -1,6 +1,7 @@
 """`python -m ton_pipeline.gpu_check`."""
 
 import argparse
+import contextlib
 import json
 import sys
 from dataclasses import asdict
@@ -17,10 +18,9 @@ def check(device: torch.device) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
     size, dtype = (REAL, torch.bfloat16) if on_gpu else (TINY, torch.float32)
     checks = [asdict(each) | {"passed": each.passed} for each in equality.checks(size, device)]
-    try:
-        timed = speed.measure(size, device, dtype)
-    except torch.OutOfMemoryError:
-        timed = []
+    timed: list[dict[str, Any]] = []
+    with contextlib.suppress(torch.OutOfMemoryError):  # the workloads grow, so a small card gives the first ones
+        timed.extend(speed.measure(size, device, dtype))
     return {
         "device": torch.cuda.get_device_name() if on_gpu else "cpu",
         "torch": torch.__version__,
@@ -40,14 +40,20 @@ def describe(result: dict[str, Any]) -> str:
         "  {:4}  {name}: error {error:.1e}, limit {limit:.1e}".format("ok" if each["passed"] else "FAIL", **each)
         for each in result["checks"]
     ]
-    lines.append("Forward and backward in {precision}, against each sequence computed whole:".format(**result))
-    lines += [
-        "  {workload}: {ratio:.1f}× as fast ({seconds:.3f} s against {plain_seconds:.3f} s with {plain_attention}). "
-        "Peak {peak_gb:.3g} GB against {plain_peak_gb:.3g} GB, estimated at {estimate_gb:.3g} GB.".format(**each)
-        for each in result["speed"]
-    ] or ["  Not timed, because the card has too little memory for the whole model."]
+    lines.append("In {precision}, against each sequence computed whole:".format(**result))
+    lines += [_timing(each) for each in result["speed"]] or [
+        "  Not timed, because the card has too little memory for the whole model."
+    ]
     lines.append("The fast path equals the plain one." if result["passed"] else "A check failed. Do not train here.")
     return "\n".join(lines)
+
+
+def _timing(row: dict[str, Any]) -> str:
+    time = "{ratio:.1f}× as fast ({seconds:.3f} s against {plain_seconds:.3f} s with {plain_attention})."
+    if row["workload"] == "decoding":
+        return f"  Decoding {{tokens}} tokens, {{prompts}} prompts: {time}".format(**row)
+    peak = "Peak {peak_gb:.3g} GB against {plain_peak_gb:.3g} GB, estimated at {estimate_gb:.3g} GB."
+    return f"  Forward and backward, {{workload}}, {{prompts}} prompts: {time} {peak}".format(**row)
 
 
 def main() -> None:

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ton_pipeline.gpu_check.plain import PlainModel
 from ton_pipeline.gpu_check.workload import Rollouts, Size, random_model
 from ton_pipeline.modeling import varlen
 from ton_pipeline.modeling.decoding import EmbeddedEngine
 from ton_pipeline.modeling.sequences import Request
 
-LAYERS, TOKENS = 2, 12
+LAYERS, TOKENS = 2, 96
+"""The completions are long enough for the cache to grow."""
 TOLERANCE = {"cpu": 1e-4, "cuda": 1e-3}
 """Of the norm, in float32."""
 SLACK = 2
@@ -35,34 +37,38 @@ def checks(size: Size, device: torch.device) -> Iterator[Check]:
     """At the model's real width and two layers' depth, which leaves room for float32 on any card."""
     exact = random_model(size, device, torch.float32, LAYERS)
     rollouts = Rollouts(size, exact.config, 2, TOKENS)
-    right = _results(rollouts, exact, rollouts.plain_log_probs(exact))
+    right = _results(rollouts, exact, _plain_log_probs(rollouts, exact))
     with torch.no_grad():
-        right_decoded = torch.cat(rollouts.plain_log_probs(exact, as_decoded=True))
+        right_decoded = torch.cat(_plain_log_probs(rollouts, exact, as_decoded=True))
     for dtype in (torch.float32, torch.bfloat16):
         model, precision = copy.deepcopy(exact), str(dtype).removeprefix("torch.")
         for weight in model.parameters():  # the rotary frequencies stay in float32, as they do when a model is loaded
             weight.data = weight.data.to(dtype)
         limits = dict.fromkeys(right, TOLERANCE[device.type])
         if dtype != torch.float32:
-            plain = _results(rollouts, model, rollouts.plain_log_probs(model))
+            plain = _results(rollouts, model, _plain_log_probs(rollouts, model))
             limits = {name: SLACK * _error(plain[name], right[name]) for name in right}
-
-        packed, depth = rollouts.packed(model), model.model.language_model.layers[0].self_attn.head_dim
-        ways: dict[str, varlen.Kernel | None] = {"own attention": None}
-        if device.type == "cpu":  # all of a GPU's way but the kernel itself
-            ways["one-call attention"] = varlen.one_by_one
-        elif dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8:
+        if device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8:
+            depth = model.model.language_model.layers[0].self_attn.head_dim
             yield Check("FlashAttention is in use", float(varlen.kernel_for(model.device, dtype, depth) is None), 0)
-        for way, packed.kernel in ways.items():
-            fast = _results(rollouts, model, packed.log_probs(model, rollouts.rows))
-            for name in right:
-                yield Check(f"{name}, {precision}, {way}", _error(fast[name], right[name]), limits[name])
 
-        model.eval()
-        requests = [Request(prompt, forced=ids) for prompt, ids in rollouts.rows]
-        generations = EmbeddedEngine(packed).generate(requests, TOKENS, 0)
-        decoded = torch.tensor([value for generation in generations for value in generation.forced_log_probs])
-        yield Check(f"decoding, {precision}", _error(decoded.to(device), right_decoded), limits["log-probabilities"])
+        packed = rollouts.packed(model)
+        for way in ("", ", as on a GPU") if device.type == "cpu" else ("",):
+            if way:  # all but the kernel itself and the graphs
+                packed.work_as_on_a_gpu(varlen.one_by_one)
+            fast = _results(rollouts, model, packed.log_probs(model.train(), rollouts.rows))
+            for name in right:
+                yield Check(f"{name}, {precision}{way}", _error(fast[name], right[name]), limits[name])
+            model.eval()
+            requests = [Request(prompt, forced=ids) for prompt, ids in rollouts.rows]
+            generations = EmbeddedEngine(packed).generate(requests, TOKENS, 0)
+            decoded = torch.tensor([value for each in generations for value in each.forced_log_probs], device=device)
+            yield Check(f"decoding, {precision}{way}", _error(decoded, right_decoded), limits["log-probabilities"])
+
+
+def _plain_log_probs(rollouts: Rollouts, model: Any, *, as_decoded: bool = False) -> list[Tensor]:
+    plain = PlainModel(model, yardstick=True)
+    return [row for group in rollouts.groups for row in plain.log_probs(rollouts, group, as_decoded=as_decoded)]
 
 
 def _results(rollouts: Rollouts, model: Any, log_probs: list[Tensor]) -> dict[str, Tensor]:

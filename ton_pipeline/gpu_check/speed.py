@@ -1,57 +1,76 @@
-"""The time and memory of a forward and a backward pass, by the fast path and the plain way."""
+"""The time and memory of training and of decoding, by the fast path and the plain way."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from statistics import median
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
-from transformers.utils import is_flash_attn_2_available
 
+from ton_pipeline.gpu_check.plain import PlainModel
 from ton_pipeline.gpu_check.workload import FAMILY, Rollouts, Size, random_model
-from ton_pipeline.modeling import attention, memory
+from ton_pipeline.modeling import memory
+from ton_pipeline.modeling.decoding import EmbeddedEngine
+from ton_pipeline.modeling.sequences import Request
 
 COMPLETIONS = {"short completions": 16, "thoughts of 256 tokens": 256}
-PROMPTS, ROUNDS = 2, 3
+ROUNDS = 3
 
 
-def measure(size: Size, device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
+def measure(size: Size, device: torch.device, dtype: torch.dtype) -> Iterator[dict[str, Any]]:
     """Both sides run the frozen vision tower and train all other weights. A first round of each is not timed."""
     model = random_model(size, device, dtype)
-    return [{"workload": name, **_compare(size, model, tokens)} for name, tokens in COMPLETIONS.items()]
+    plain = PlainModel(model)
+    for prompts in size.prompts:
+        for name, tokens in COMPLETIONS.items():
+            rollouts = Rollouts(size, model.config, prompts, tokens)
+            yield {"workload": name, "prompts": prompts, **_training(model, plain, rollouts)}
+    model.zero_grad()
+    yield {"workload": "decoding", "prompts": prompts, **_decoding(model, plain, rollouts, size.decoded)}
 
 
-def _compare(size: Size, model: Any, tokens: int) -> dict[str, Any]:
-    rollouts = Rollouts(size, model.config, PROMPTS, tokens)
-    packed, best = rollouts.packed(model), "flash_attention_2" if is_flash_attn_2_available() else "sdpa"
+def _training(model: Any, plain: PlainModel, rollouts: Rollouts) -> dict[str, Any]:
+    packed = rollouts.packed(model)
 
     def fast() -> None:
-        model.set_attn_implementation(attention.NAME)
         rollouts.loss(packed.log_probs(model, rollouts.rows)).backward()
 
-    def plain() -> None:
-        model.set_attn_implementation(best)
-        rollouts.loss(rollouts.plain_log_probs(model)).backward()
+    def one_group_at_a_time() -> None:
+        for group in rollouts.groups:
+            rollouts.loss(plain.log_probs(rollouts, group)).backward()
 
-    rounds = [(_seconds(fast, model.device), _seconds(plain, model.device)) for _ in range(1 + ROUNDS)][1:]
+    training = memory.Training(model.dtype.itemsize, fused=packed.launch_bound)
+    parts = memory.training_step(memory.Shape.of(model.config, FAMILY), training, rollouts.batch)
+    times = _compare(fast, one_group_at_a_time, model.device)
     held = sum(weight.nbytes * (1 + weight.requires_grad) for weight in model.parameters())
-    parts = memory.training_step(
-        memory.Shape.of(model.config, FAMILY), memory.Training(model.dtype.itemsize), rollouts.batch
-    )
-    return {
-        "ratio": median(theirs / ours for ours, theirs in rounds),
-        "seconds": median(ours for ours, _ in rounds),
-        "plain_seconds": median(theirs for _, theirs in rounds),
-        "plain_attention": best,
+    return times | {
+        "plain_attention": plain.attention,
         "peak_gb": (held + extra_bytes(fast, model.device)) / 1e9,
-        "plain_peak_gb": (held + extra_bytes(plain, model.device)) / 1e9,
+        "plain_peak_gb": (held + extra_bytes(one_group_at_a_time, model.device)) / 1e9,
         "estimate_gb": (sum(parts.values()) - parts["optimizer"]) / 1e9,
     }
 
 
-def _seconds(work: Callable[[], None], device: torch.device) -> float:
+def _decoding(model: Any, plain: PlainModel, rollouts: Rollouts, tokens: int) -> dict[str, Any]:
+    """All rollouts in one batch, sampled from their prompts."""
+    engine = EmbeddedEngine(rollouts.packed(model.eval()))
+    requests = [Request(prompt, seed) for seed, (prompt, _) in enumerate(rollouts.rows)]
+    times = _compare(lambda: engine.generate(requests, tokens, 1), lambda: plain.sample(rollouts, tokens), model.device)
+    return times | {"plain_attention": plain.attention, "tokens": tokens}
+
+
+def _compare(fast: Callable[[], object], plain: Callable[[], object], device: torch.device) -> dict[str, Any]:
+    rounds = [(seconds_of(fast, device), seconds_of(plain, device)) for _ in range(1 + ROUNDS)][1:]
+    return {
+        "ratio": median(theirs / ours for ours, theirs in rounds),
+        "seconds": median(ours for ours, _ in rounds),
+        "plain_seconds": median(theirs for _, theirs in rounds),
+    }
+
+
+def seconds_of(work: Callable[[], object], device: torch.device) -> float:
     wait = torch.get_device_module(device).synchronize
     wait()
     start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""A Qwen2.5-VL with random weights, a group of rollouts for it, and their loss by the fast path and the plain way."""
+"""A Qwen2.5-VL with random weights, and groups of rollouts for it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,10 @@ class Size:
     rope_sections: list[int]
     grid: tuple[int, int]
     """An image's rows and columns of tokens."""
+    prompts: tuple[int, ...] = (2,)
+    """The numbers of prompts in a pass that are timed."""
+    decoded: int = 16
+    """The tokens of each completion when decoding is timed."""
 
 
 REAL = Size(
@@ -41,6 +45,8 @@ REAL = Size(
     {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16},
     [16, 24, 24],
     (20, 30),
+    (2, 8),
+    128,
 )
 TINY = Size(
     "a tiny Qwen2.5-VL",
@@ -103,6 +109,7 @@ class Rollouts:
             )
             prompt = Prompt("", "", (image,), (*OPENING, *slot, *words(QUESTION_TOKENS - index)), (grid,), (1, 1))
             self.rows += [(prompt, OPENING + words(tokens - len(OPENING) - n % 3)) for n in range(ROLLOUTS)]
+        self.groups = [self.rows[start : start + ROLLOUTS] for start in range(0, len(self.rows), ROLLOUTS)]
         self.advantage_B = torch.randn(len(self.rows), generator=generator)
         self.batch = MicroBatch(prompts, len(self.rows[0][0].ids), rows * columns, (tokens,) * ROLLOUTS)
 
@@ -112,29 +119,5 @@ class Rollouts:
     def loss(self, log_probs: list[Tensor]) -> Tensor:
         log_probs_BC = pad_sequence(log_probs, batch_first=True)
         sampled_BC = pad_sequence([torch.ones_like(row) for row in log_probs], batch_first=True)
-        token_loss_BC = losses.policy_loss(log_probs_BC, self.advantage_B.to(log_probs_BC))
+        token_loss_BC = losses.policy_loss(log_probs_BC, self.advantage_B[: len(log_probs)].to(log_probs_BC))
         return losses.grpo_loss(token_loss_BC, sampled_BC, sampled_BC.sum(-1))
-
-    def plain_log_probs(self, model: Any, *, as_decoded: bool = False) -> list[Tensor]:
-        """Each sequence whole, with its own copy of the image, through the model's own forward pass.
-
-        A group is one batch. Its padding is at the end, where causal attention needs no mask and takes its best kernel.
-        `as_decoded` leaves the image token out of the vocabulary, as an engine does.
-        """
-        log_probs = []
-        for start in range(0, len(self.rows), ROLLOUTS):
-            prompt, completions = self.rows[start][0], [ids for _, ids in self.rows[start : start + ROLLOUTS]]
-            ids_BT = pad_sequence([torch.tensor(prompt.ids + ids) for ids in completions], batch_first=True)
-            ids_BT, longest = ids_BT.to(model.device), max(map(len, completions))
-            image = {
-                name: each.to(model.device).repeat(ROLLOUTS, 1) for name, each in self.pixels[prompt.images[0]].items()
-            }
-            kinds_BT = (ids_BT == model.config.image_token_id).int()
-            output = model(
-                input_ids=ids_BT, mm_token_type_ids=kinds_BT, logits_to_keep=longest + 1, use_cache=False, **image
-            )
-            if as_decoded:
-                output.logits[..., model.config.image_token_id] = -torch.inf
-            scored_BC = output.logits[:, :-1].float().log_softmax(-1).gather(-1, ids_BT[:, -longest:, None])[..., 0]
-            log_probs += [row[: len(ids)] for row, ids in zip(scored_BC, completions, strict=True)]
-        return log_probs

@@ -13,9 +13,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from ton_pipeline.modeling.varlen import Kernel, Lengths, kernel_for
+from ton_pipeline.modeling.varlen import Kernel, Lengths, kernel_for, one_by_one
 
 NAME = "ton"
+TOWER = "ton_flash"
+"""For a Qwen vision tower. Only an attention with `flash` in its name gets all the windows of a layer in one call."""
 BLOCK_TOKENS = 256
 """Short branches share one masked call up to this many queries. A longer branch gets a causal call of its own."""
 SCORES = 2**20
@@ -45,7 +47,17 @@ def _attention(
     return layout.attend(layer, query, key, value, options["scaling"]), None
 
 
+def _tower_attention(
+    module: nn.Module, query_1HTD: Tensor, key_1HTD: Tensor, value_1HTD: Tensor, **options: Any
+) -> tuple[Tensor, None]:
+    ends, longest = options["cu_seq_lens_q"].int(), int(options["max_length_q"])
+    kernel = kernel_for(value_1HTD.device, value_1HTD.dtype, value_1HTD.shape[-1]) or one_by_one
+    query, key, value = (each[0].transpose(0, 1).to(value_1HTD.dtype) for each in (query_1HTD, key_1HTD, value_1HTD))
+    return kernel(query, key, value, Lengths(ends, ends, longest, longest, causal=False), options["scaling"]), None
+
+
 AttentionInterface.register(NAME, _attention)
+AttentionInterface.register(TOWER, _tower_attention)
 AttentionMaskInterface.register(NAME, sdpa_mask)
 
 

@@ -4,6 +4,7 @@ Each prompt is prefilled once. Completions share a row of the batch for as long 
 end. So the mode `auto` costs nothing where it follows a forced mode.
 """
 
+import functools
 import math
 import random
 from collections.abc import Sequence
@@ -11,9 +12,11 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ton_pipeline.modeling.families import NO_IMAGE
-from ton_pipeline.modeling.kv_cache import Prefill, arrange
+from ton_pipeline.modeling.graphs import Replay
+from ton_pipeline.modeling.kv_cache import FixedKvCache, KvCache, Prefill, arrange
 from ton_pipeline.modeling.lean_layers import LeanLayers
 from ton_pipeline.modeling.packed import PackedModel
 from ton_pipeline.modeling.sequences import Generation, Prompt, Request
@@ -42,6 +45,9 @@ class EmbeddedEngine:
         self.model = model
         self._lean = LeanLayers(model.model, model.language_model)
         self._key_width: int = model.language_model.layers[0].self_attn.k_proj.out_features
+        # Rotary frequencies that follow the length are chosen on the host, which a recording would leave out.
+        follows_length = model.language_model.rotary_emb.rope_type in ("dynamic", "longrope")
+        self._replay = Replay() if model.device.type == "cuda" and not follows_length else None
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
@@ -75,7 +81,7 @@ class EmbeddedEngine:
         rows = [[sample for sample in samples if sample.request.prompt is prompt] for prompt in prompts]
 
         pack = model.pack([(prompt, ()) for prompt in prompts])
-        prefill = Prefill(pack, model.model.config.get_text_config().num_hidden_layers, len(samples))
+        prefill = Prefill(pack, len(model.language_model.layers), len(samples), fixed=model.launch_bound)
         last_R = torch.stack([path[-1] for path in pack.paths]).to(model.device)
         hidden_RD, positions_AR = model.hidden(pack, prefill)[last_R], pack.positions_AT[:, last_R]
 
@@ -97,8 +103,15 @@ class EmbeddedEngine:
             prefill.cache.advance(parents)
             positions_AR = positions_AR[:, parents] + 1
             ids_R = torch.tensor([token for _, token in keys], device=model.device)
-            hidden_RD = model.run(ids_R, positions_AR, prefill.cache)
+            hidden_RD = self._step(ids_R, positions_AR, prefill.cache)
         return [Generation(tuple(s.ids), s.ids[-1] not in ends, tuple(s.forced_log_probs)) for s in samples]
+
+    def _step(self, ids_R: Tensor, positions_AR: Tensor, cache: KvCache) -> Tensor:
+        step = functools.partial(self.model.run, layout=cache)
+        if not isinstance(cache, FixedKvCache):
+            return step(ids_R, positions_AR)
+        inputs = [pad(each, (0, cache.rows - len(ids_R))) for each in (ids_R, positions_AR)]
+        return (self._replay(step, cache.key, *inputs) if self._replay else step(*inputs))[: len(ids_R)]
 
 
 def _extend(rows: list[list[_Sample]], logits_RV: Tensor, temperature: float) -> None:

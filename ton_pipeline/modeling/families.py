@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+from ton_pipeline.modeling.attention import TOWER
+
 NO_IMAGE = -1
 """The image token of a text-only model, which equals none of its tokens."""
 _PROJECTIONS = r"\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj"
@@ -51,6 +53,9 @@ class Family:
 
     def language_inputs(self, positions_AT: Tensor, is_image_T: Tensor, features: Tensor | None) -> dict[str, Any]:
         return {"position_ids": positions_AT}
+
+    def join_windows(self, backbone: Any) -> None:
+        """Makes each layer of the vision tower attend in one call, where it would make one for each window."""
 
     def vision(self, backbone: Any) -> list[nn.Module]:
         return [getattr(backbone, name) for name in self.vision_modules]
@@ -136,6 +141,9 @@ class QwenVl(Family):
 
     def language_inputs(self, positions_AT: Tensor, is_image_T: Tensor, features: Tensor | None) -> dict[str, Any]:
         return {"position_ids": positions_AT[:, None]}
+
+    def join_windows(self, backbone: Any) -> None:
+        backbone.visual.config._attn_implementation = TOWER
 
 
 class Qwen3Vl(QwenVl):

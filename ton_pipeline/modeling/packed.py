@@ -13,6 +13,7 @@ from ton_pipeline.modeling import attention
 from ton_pipeline.modeling.families import Family, image_token
 from ton_pipeline.modeling.linear import onednn_is_faster, use_onednn
 from ton_pipeline.modeling.lora import fuse_adapters
+from ton_pipeline.modeling.norms import fuse_norms
 from ton_pipeline.modeling.packing import Pack, Row, pack_rows
 from ton_pipeline.modeling.sequences import Prompt
 from ton_pipeline.modeling.threads import side_by_side
@@ -44,12 +45,15 @@ class PackedModel:
         self.model, self.family, self.end_ids, self.pixels, self.cache = model, family, end_ids, pixels, cache
         self.image_id = image_token(model.config)
         self.kernel: Kernel | None = None
-        """Set it to take a GPU's way through attention on any device."""
+        self.launch_bound = False
+        """Whether a call costs more than its arithmetic, as on a GPU."""
         self.backbone = model.model
         self.language_model = family.decoder(self.backbone)
         model.set_attn_implementation(attention.NAME)
         if model.device.type == "cpu" and onednn_is_faster():
             use_onednn(model)
+        if model.device.type == "cuda":
+            self.work_as_on_a_gpu()
         fuse_adapters(model)
         plain_forward = model.forward
 
@@ -64,6 +68,12 @@ class PackedModel:
     def device(self) -> torch.device:
         device: torch.device = self.model.device
         return device
+
+    def work_as_on_a_gpu(self, kernel: Kernel | None = None) -> None:
+        """Few calls, and decoding steps of one shape. With a `kernel` for attention, any device can work so."""
+        self.kernel, self.launch_bound = kernel, True
+        self.family.join_windows(self.backbone)
+        fuse_norms(self.model)
 
     def pack(self, rows: Sequence[Row]) -> Pack:
         return pack_rows(rows, self._positions, self.image_id, self.device, self.kernel)

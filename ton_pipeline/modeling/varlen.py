@@ -1,7 +1,7 @@
-"""Causal attention over many sequences of unequal length, in one call of FlashAttention as torch ships it.
+"""Attention over many sequences of unequal length, in one call of FlashAttention as torch ships it.
 
 Sequence n has the queries from `query_ends[n]` to `query_ends[n + 1]`, and its keys likewise. Its queries are its last
-tokens, so the causal mask is aligned at the bottom right. Tensors are [tokens, heads, depth].
+tokens, so a causal mask is aligned at the bottom right. Tensors are [tokens, heads, depth].
 """
 
 import functools
@@ -26,6 +26,7 @@ class Lengths:
     key_ends: Tensor
     most_queries: int
     most_keys: int
+    causal: bool = True
 
     @classmethod
     def of(cls, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> Self:
@@ -43,7 +44,9 @@ def flash(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scale: fl
     if not _GROUPS_HEADS:  # an older torch needs a key head for each query head
         key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
     bounds = lengths.query_ends, lengths.key_ends, lengths.most_queries, lengths.most_keys
-    output = varlen_attn(query, key, value, *bounds, scale=scale, window_size=(-1, 0), **options)
+    output = varlen_attn(
+        query, key, value, *bounds, scale=scale, window_size=(-1, 0 if lengths.causal else -1), **options
+    )
     assert isinstance(output, Tensor)
     return output
 
@@ -54,7 +57,8 @@ def one_by_one(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scal
     for queries, keys in zip(pairwise(lengths.query_ends.tolist()), pairwise(lengths.key_ends.tolist()), strict=True):
         parts = query[slice(*queries)], key[slice(*keys)], value[slice(*keys)]
         rows, columns = len(parts[0]), len(parts[1])
-        mask = torch.ones(rows, columns, dtype=torch.bool, device=query.device).tril(columns - rows)
+        mask = torch.ones(rows, columns, dtype=torch.bool, device=query.device)
+        mask = mask.tril(columns - rows) if lengths.causal else mask
         own, seen, values = (part.transpose(0, 1)[None] for part in parts)
         output = scaled_dot_product_attention(own, seen, values, mask, scale=scale, enable_gqa=True)
         outputs.append(output[0].transpose(0, 1))
