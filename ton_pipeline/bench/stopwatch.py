@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import TrainerCallback
 
 from ton_pipeline.machine import peak_bytes
+from ton_pipeline.modeling import threads
 
 
 def now() -> float:
@@ -32,7 +33,7 @@ def matmul_peak(dtype: torch.dtype, device: torch.device) -> float:
 
 class Stopwatch:
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._threads = connection, torch.get_num_threads()
+        self._connection = connection
         self._phases: dict[str, float] = defaultdict(float)
         self._counter: FlopCounterMode | None = None
         self.facts: dict[str, Any] = {}
@@ -40,7 +41,7 @@ class Stopwatch:
     def begin(self) -> None:
         self._connection.send("ready")
         if self._connection.recv() == "count":  # counting is slow, so that round's time is not used
-            torch.set_num_threads(1)  # the counter sees only this thread
+            threads.MOST_AT_ONCE = 1  # the counter sees only this thread, and this round is the last
             self._counter = FlopCounterMode(display=False)
             self._counter.__enter__()
         self._phases.clear()
@@ -50,7 +51,6 @@ class Stopwatch:
         result = {"seconds": now() - self._start, "phases": dict(self._phases), "bytes": peak_bytes(), **self.facts}
         if self._counter:
             self._counter.__exit__(None, None, None)
-            torch.set_num_threads(self._threads)
             result["operations"] = self._counter.get_total_flops()
         self._connection.send(result)
 

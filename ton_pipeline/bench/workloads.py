@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
 from PIL import Image
 
 from ton_pipeline.answers.completion import SKIP, read_completion, write_completion
@@ -95,6 +96,29 @@ class Side:
             self.stopwatch.watch(trainer, "_reference_log_probs", "reference")
         self._train(trainer, 1)
 
+    def passes(self) -> None:
+        """One group in a pass, which is the faster for both."""
+        from ton_pipeline.bench.prefix_grouper import grouped_log_probs
+
+        model = trainable_model(self.source, "base", self.tuning, 0).train()
+        packed = self.source.packed(model) if self.ours else None
+        if packed:
+            self.stopwatch.watch(packed, "_features_of", "vision")
+            self.stopwatch.watch(packed, "log_probs", "forward")
+            self.stopwatch.watch(torch.autograd, "backward", "backward")
+        for step in self.steps:
+            groups = enumerate(step[: self.workload.groups])
+            work = [(self._task(group, self._image()).prompt, self._completions(group, n)) for n, group in groups]
+            self.stopwatch.begin()
+            for prompt, completions in work:
+                with torch.autocast(device().type, enabled=self.source.dtype != torch.float32, dtype=torch.bfloat16):
+                    if packed:
+                        log_probs = packed.log_probs(model, [(prompt, ids) for ids in completions])
+                    else:
+                        log_probs = grouped_log_probs(model.get_base_model(), self.prompter, prompt, completions)
+                torch.stack([row.mean() for row in log_probs]).mean().backward()
+            self.stopwatch.end()
+
     def sft(self) -> None:
         """A round is two epochs over three questions on each of a few images."""
         rows, order = [], []
@@ -180,5 +204,6 @@ class Side:
         for index, text in enumerate(texts):
             room = self.workload.thought_tokens - len(self.prompter.target(write_completion("So", "3")))
             thought = " ".join(["So", *rng.choices(words, k=room)]) if index % 2 else SKIP
-            completions.append(self.prompter.target(write_completion(thought, read_completion(text).answer or "0")))
+            answer = str(int(group["answer"]) + index // 2) if self.workload.distinct else read_completion(text).answer
+            completions.append(self.prompter.target(write_completion(thought, answer or "0")))
         return completions

@@ -14,9 +14,12 @@ from ton_pipeline.errors import TonError, suggest
 def run_bench(names: list[str], rounds: int, *, as_json: bool) -> None:
     for name in sorted(set(names) - set(WORKLOADS)):
         raise TonError(f"There is no workload `{name}`. {suggest(name, WORKLOADS)}")
+    names = names or [name for name in WORKLOADS if WORKLOADS[name].task != "passes" or machine.has("prefix_grouper")]
+    if any(WORKLOADS[name].task == "passes" for name in names) and not machine.has("prefix_grouper"):
+        raise TonError("That workload needs PrefixGrouper. Use `uv run --with prefix-grouper ton bench`.")
     os.environ.update(machine.worker_environment(), CUDA_VISIBLE_DEVICES=",".join(machine.gpus()[:1]))
     results = []
-    for name in names or WORKLOADS:
+    for name in names:
         result = compare(WORKLOADS[name], rounds, lambda text, name=name: print(f"{name}: {text}", file=sys.stderr))  # type: ignore[misc]
         results.append({"workload": name, **result})
         print(_describe(results[-1]), file=sys.stderr if as_json else sys.stdout, flush=True)
