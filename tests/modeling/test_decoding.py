@@ -12,10 +12,12 @@ from tests.tiny_models import FAMILIES
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.engines.plain import PlainEngine
-from ton_pipeline.modeling import decoding, kv_cache, varlen
+from ton_pipeline.modeling import decoding, kv_cache, lean_layers, varlen
 from ton_pipeline.modeling.sequences import Request
+from ton_pipeline.stages.common.weights import trainable_model
 from ton_pipeline.stages.predictions.keys import Evaluate
 from ton_pipeline.stages.predictions.stage import PredictionsParams
+from ton_pipeline.stages.sft.keys import Tuning
 
 
 def prompts(source, folder):
@@ -53,6 +55,20 @@ def test_equals_transformers_generate_in_every_mode(project, tiny, family, as_on
     assert [(g.ids, g.truncated) for g in ours] == [(g.ids, g.truncated) for g in plain]
     for mine, theirs in zip(ours, plain, strict=True):
         assert mine.forced_log_probs == pytest.approx(theirs.forced_log_probs, abs=1e-4)
+
+
+@pytest.mark.parametrize("merging_steps", [1, 100])
+def test_an_adapter_is_followed_as_it_trains(project, tiny, monkeypatch, merging_steps):
+    monkeypatch.setattr(lean_layers, "MERGING_STEPS", merging_steps)
+    source = model_source(project, tiny("qwen2"))
+    model = trainable_model(source, "base", Tuning(rank=2), 0)
+    packed, prompt = source.packed(model), source.prompter.prompt(example(project.root, 0, images=0), think_prompt)
+    engine, ids = decoding.EmbeddedEngine(packed), source.prompter.target("One, two.")
+    for _ in range(2):
+        for name, weight in model.named_parameters():
+            weight.data += 0.1 * torch.randn_like(weight) * ("lora" in name)
+        (decoded,) = engine.generate([Request(prompt, forced=ids)], 32, 0)
+        assert decoded.forced_log_probs == pytest.approx(packed.log_probs(model, [(prompt, ids)])[0].tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

@@ -77,6 +77,14 @@ def test_attention_by_products_equals_the_fused_kernel(monkeypatch, masked):
     assert torch.allclose(attention._by_products(query, key, value, mask, 0.3), fused, atol=1e-5)
 
 
+def test_a_long_branch_attends_as_under_its_mask(monkeypatch):
+    monkeypatch.setattr(attention, "BLOCK_TOKENS", 2)
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = (torch.randn(1, *shape, 8, generator=generator) for shape in ((6, 9), (3, 12), (3, 12)))
+    masks = None, torch.ones(9, 12, dtype=torch.bool).tril(3)
+    torch.testing.assert_close(*(attention._attend(query, key, value, mask, 0.3) for mask in masks))
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_linear_layer_on_onednn_equals_torchs_own(frozen):
     torch.manual_seed(0)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -138,10 +138,12 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scal
     if query.is_cuda:  # CUDA's masked kernel needs as many key heads as query heads
         repeats = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-    if mask is None and query.shape[2] == key.shape[2]:
-        return scaled_dot_product_attention(
-            query, key, value, is_causal=True, scale=scale, enable_gqa=not query.is_cuda
-        )
+    before = key.shape[2] - query.shape[2]
+    # The CPU's kernel passes over hidden keys only in a square, so a long branch gets blank queries for its prompt.
+    if mask is None and (not before or (query.is_cpu and query.shape[2] > 2 * max(before, BLOCK_TOKENS))):
+        square = pad(query, (0, 0, before, 0)) if before else query
+        output = scaled_dot_product_attention(square, key, value, is_causal=True, scale=scale, enable_gqa=query.is_cpu)
+        return output[:, :, before:]
     # On CUDA this bias picks a kernel that never builds the mask.
     mask = causal_lower_right(query.shape[2], key.shape[2]) if mask is None else mask
     return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=not query.is_cuda)

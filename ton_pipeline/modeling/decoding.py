@@ -51,7 +51,7 @@ class EmbeddedEngine:
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
-        with self._lean.in_place():
+        with self._lean.in_place(max_tokens):
             done: dict[int, Generation] = {}
             for part in self._parts(requests, max_tokens):
                 done.update(

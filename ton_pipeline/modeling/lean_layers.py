@@ -11,24 +11,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+MERGING_STEPS = 64
+"""From this many steps on, merging an adapter takes less time than its own two products."""
+
 
 class _Lean(nn.Module):
-    def __init__(self, layer: Any, dtype: torch.dtype) -> None:
+    def __init__(self, layer: Any, dtype: torch.dtype, *, merged: bool) -> None:
         super().__init__()
         base = getattr(layer, "base_layer", layer)
-        self.frozen = not base.weight.requires_grad
+        self.frozen = not base.weight.requires_grad and not merged
         self._dtype, self._four_bit = dtype, None if base.weight.is_floating_point() else base.forward
         self._weight = base.weight.detach() if self._four_bit else base.weight.detach().to(dtype)
         self._bias = None if base.bias is None else base.bias.detach().to(dtype)
         self._adapter: tuple[Tensor, Tensor] | None = None
+        if merged:
+            self._weight = torch.addmm(self._weight, *(each.T for each in _adapter(layer, dtype)[::-1]))
         if not self._four_bit and _can_rearrange(self._weight):
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, 16)
 
     def follow(self, layer: Any) -> None:
-        """The adapter stays apart: added to a bfloat16 weight, a young one would be rounded away."""
-        if hasattr(layer, "lora_A"):
-            down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight * layer.scaling["default"]
-            self._adapter = down.detach().T.to(self._dtype), up.detach().T.to(self._dtype)
+        self._adapter = _adapter(layer, self._dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1]).to(self._dtype)
@@ -41,6 +43,11 @@ class _Lean(nn.Module):
         if self._adapter:
             outputs.addmm_(rows @ self._adapter[0], self._adapter[1])
         return outputs.view(*inputs.shape[:-1], -1)
+
+
+def _adapter(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight * layer.scaling["default"]
+    return down.detach().T.to(dtype), up.detach().T.to(dtype)
 
 
 def _can_rearrange(weight: Tensor) -> bool:
@@ -57,17 +64,23 @@ class LeanLayers:
         self._kept: dict[tuple[nn.Module, torch.dtype], _Lean] = {}
 
     @contextmanager
-    def in_place(self) -> Iterator[None]:
+    def in_place(self, steps: int) -> Iterator[None]:
+        """An adapter is merged in float32 alone: added to a bfloat16 weight, a young one would be rounded away."""
         head: Any = self._model.lm_head
         places = [(self._model, "lm_head", head), *_linear_layers(self._language_model)]
         device = head.weight.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+        merging = device == "cpu" and dtype == torch.float32 and steps >= MERGING_STEPS
         try:
             for parent, name, layer in places:
-                lean = self._kept.get((layer, dtype)) or _Lean(layer, dtype)
+                adapted = hasattr(layer, "lora_A")
+                merged = adapted and merging and layer.get_parameter("base_layer.weight").dtype == torch.float32
+                lean = self._kept.pop((layer, dtype), None)
+                lean = lean if lean and not merged else _Lean(layer, dtype, merged=merged)
                 if lean.frozen:
                     self._kept[layer, dtype] = lean
-                lean.follow(layer)
+                if adapted and not merged:
+                    lean.follow(layer)
                 setattr(parent, name, lean)
             yield
         finally:

@@ -8,7 +8,7 @@ import torch
 
 from ton_pipeline.modeling import four_bit
 from ton_pipeline.modeling.families import Family, auto_class
-from ton_pipeline.modeling.packed import HEAD_LOGITS
+from ton_pipeline.modeling.head import LOGITS
 
 Parts = dict[str, float]
 
@@ -173,7 +173,7 @@ def training_step(shape: Shape, training: Training, batch: MicroBatch) -> Parts:
     if training.vision:
         activations += shape.vision.activations(patches, width, **options)
         layer = max(layer, shape.vision.backward(patches // batch.prompts, width, **options))
-    logits = 12 * min(HEAD_LOGITS, batch.completion_tokens * shape.vocabulary)  # their log-softmax and two gradients
+    logits = 12 * min(LOGITS, batch.completion_tokens * shape.vocabulary)  # their log-softmax and two gradients
     head = 0 if training.rank else shape.vocabulary * shape.text.hidden * width  # its gradient, before it is added
     encoding = shape.vision.working(patches // batch.prompts, width)
     return parts | {"activations": max(activations + max(logits, logits / 3 + head, layer), encoding)}

@@ -7,9 +7,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from ton_pipeline.modeling import attention
+from ton_pipeline.modeling import attention, head
 from ton_pipeline.modeling.families import Family, image_token
 from ton_pipeline.modeling.linear import onednn_is_faster, use_onednn
 from ton_pipeline.modeling.lora import fuse_adapters
@@ -18,9 +17,6 @@ from ton_pipeline.modeling.packing import Pack, Row, pack_rows
 from ton_pipeline.modeling.sequences import Prompt
 from ton_pipeline.modeling.threads import side_by_side
 from ton_pipeline.modeling.varlen import Kernel
-
-HEAD_LOGITS = 2**25
-"""The most logits that exist at once. Past it, the head works in chunks and recomputes them for the gradient."""
 
 
 class FeatureStore(Protocol):
@@ -84,7 +80,8 @@ class PackedModel:
         sources = [path[len(prompt.ids) - 1 :] for path, (prompt, _) in zip(pack.paths, rows, strict=True)]
         sources_E = torch.cat(sources).to(self.device)
         tokens_E = torch.tensor([token for _, completion in rows for token in completion], device=self.device)
-        log_probs_E: Tensor = wrapped(packed=lambda: self._score(self.hidden(pack), sources_E, tokens_E, temperature))
+        asked = sources_E, tokens_E, temperature
+        log_probs_E: Tensor = wrapped(packed=lambda: head.log_probs(self.model.lm_head, self.hidden(pack), *asked))
         return list(log_probs_E.split([len(completion) for _, completion in rows]))
 
     def hidden(self, pack: Pack, layout: attention.Layout | None = None) -> Tensor:
@@ -110,26 +107,6 @@ class PackedModel:
         )
         hidden_TD: Tensor = output.last_hidden_state[0]
         return hidden_TD
-
-    def _score(self, hidden_TD: Tensor, sources_E: Tensor, tokens_E: Tensor, temperature: float) -> Tensor:
-        """Token e follows position `sources_E[e]`. The head sees each such position once, and no other."""
-        head = self.model.get_output_embeddings()
-
-        def chunk(hidden_CD: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
-            logits_CV: Tensor = head(hidden_CD).float()
-            return (logits_CV if temperature == 1 else logits_CV / temperature).log_softmax(-1)[rows, tokens]
-
-        needed_N, rows_E = sources_E.unique(return_inverse=True)
-        size = max(1, HEAD_LOGITS // head.out_features)
-        if len(needed_N) <= size:
-            return chunk(hidden_TD[needed_N], rows_E, tokens_E)
-        order_E = rows_E.argsort(stable=True)
-        owned = order_E.split((rows_E // size).bincount().tolist())
-        parts = [
-            checkpoint(chunk, hidden_CD, rows_E[edges] % size, tokens_E[edges], use_reentrant=False)
-            for hidden_CD, edges in zip(hidden_TD[needed_N].split(size), owned, strict=True)
-        ]
-        return torch.cat(parts)[order_E.argsort()]
 
     def _positions(self, prompt: Prompt) -> Tensor:
         return self.family.positions(self.backbone, torch.tensor(prompt.ids), list(prompt.grids))

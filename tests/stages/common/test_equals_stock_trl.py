@@ -13,7 +13,7 @@ from tests.tiny_models import FAMILIES, TEXT_FAMILIES
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.bench.scripted import _ScriptedEngine, scripted_trainer
-from ton_pipeline.modeling import attention, packed, varlen
+from ton_pipeline.modeling import attention, head, varlen
 from ton_pipeline.stages.common import ranks, training
 from ton_pipeline.stages.common.weights import shard, trainable_model
 from ton_pipeline.stages.grpo.groups import GroupRewards, RolloutLog, Task
@@ -104,13 +104,13 @@ def test_grpo(project, tiny, family, tuning, beta):
     assert_same(*(grpo_step(project, tiny(family), TUNINGS[tuning], beta, ours=ours) for ours in (True, False)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_grpo_with_long_branches_a_chunked_head_and_two_images(project, tiny, family, monkeypatch):
+@pytest.mark.parametrize(("family", "tuning"), [*((family, "vision") for family in FAMILIES), ("smolvlm", "lora")])
+def test_grpo_with_long_branches_a_chunked_head_and_two_images(project, tiny, family, tuning, monkeypatch):
     monkeypatch.setattr(attention, "BLOCK_TOKENS", 20)
-    monkeypatch.setattr(packed, "HEAD_LOGITS", 4000)
+    monkeypatch.setattr(head, "LOGITS", 4000)
     options = {"images": 2, "scale_rewards": False, "skip_bonus": 0.2}
     assert_same(
-        *(grpo_step(project, tiny(family), TUNINGS["vision"], 0.04, ours=ours, **options) for ours in (True, False))
+        *(grpo_step(project, tiny(family), TUNINGS[tuning], 0.04, ours=ours, **options) for ours in (True, False))
     )
 
 
