@@ -48,6 +48,11 @@ def gpus() -> list[str]:
     return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(present)).split(",") if present else []
 
 
+def gpu_identity(gpu: str) -> str:
+    """The same in every job on this machine. Slurm numbers each job's GPUs from 0."""
+    return {str(index): uuid for index, uuid in enumerate(_ask_the_driver("uuid"))}.get(gpu, gpu)
+
+
 def peak_bytes() -> int:
     """This process's peak memory: on the GPU if it has used one."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():

@@ -11,6 +11,7 @@ from tests.helpers import (
     TON,
     PreemptedError,
     artifact,
+    nodes,
     noisy_rewards,
     not_fresh,
     run,
@@ -24,7 +25,8 @@ from tests.runtime.workers.killing import assert_gone, interrupt, outcome, write
 from ton_pipeline import machine
 from ton_pipeline.errors import TonError, advice_for
 from ton_pipeline.project import Project
-from ton_pipeline.runtime.workers import devices
+from ton_pipeline.runtime.job import Job
+from ton_pipeline.runtime.workers import devices, supervisor
 
 # It starts a child that leaves the process group and ignores Ctrl-C, as an engine's might.
 STUBBORN = """
@@ -150,6 +152,31 @@ def test_stages_take_turns_on_each_gpu(project, monkeypatch):
             pass
         with devices.turn(project, 1, give_up) as third:
             assert len({*first, *second, *third}) == 3
+
+
+def test_jobs_that_number_different_gpus_alike_do_not_wait_for_each_other(project, monkeypatch):
+    def give_up():
+        raise TimeoutError
+
+    def job(card):
+        monkeypatch.setattr(machine, "_ask_the_driver", {"compute_cap": ("9.0",), "uuid": (card,)}.get)
+        return devices.turn(project, 1, give_up)
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with job(f"{project.root.name}-a") as first, job(f"{project.root.name}-b") as second:
+        assert first == second == ["0"]
+        with pytest.raises(TimeoutError), job(f"{project.root.name}-a"):
+            pass
+
+
+def test_a_stages_own_ray_sees_only_the_gpus_that_it_holds(project, tiny, monkeypatch):
+    monkeypatch.setattr(machine, "gpus", lambda: [f"{project.root.name}-{number}" for number in range(4)])
+    write_experiment(project, tiny_experiment(project, tiny("smolvlm"), execution={"backend": "ray", "devices": 2}))
+    node = nodes(project)[1]
+    job = Job(project, node.stage, node.params, {}, project.root, placement=node.placement)
+    with supervisor._turn(job) as first, supervisor._turn(job) as second:
+        seen = [each["CUDA_VISIBLE_DEVICES"].split(",") for each in (first, second)]
+    assert seen == [machine.gpus()[:2], machine.gpus()[2:]]
 
 
 def test_running_out_of_memory_gets_advice(project):

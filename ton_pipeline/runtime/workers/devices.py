@@ -19,7 +19,7 @@ POLL_SECONDS = 0.2
 def turn(project: Project, gpus: int, waiting: Callable[[], None]) -> Iterator[list[str]]:
     """Yields that many free GPUs, which all of a user's projects share. Without GPUs, a project's stages queue."""
     shared = Path(tempfile.gettempdir(), f"ton-{os.getuid()}")
-    locks = {gpu: shared / f"gpu-{gpu.replace('/', '-')}.lock" for gpu in machine.gpus()}
+    locks = {gpu: shared / f"gpu-{machine.gpu_identity(gpu).replace('/', '-')}.lock" for gpu in machine.gpus()}
     with holding(locks or {"": project.state / "cpu.lock"}, gpus if locks else 1, waiting) as held:
         yield held if locks else []
 

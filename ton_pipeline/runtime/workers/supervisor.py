@@ -108,8 +108,11 @@ def _turn(job: Job[Any]) -> Iterator[dict[str, str]]:
         if engine == "server":  # a stage may load its own weights into the server
             lock = job.project.state / f"server-{digest(placement.server.url)}.lock"
             stack.enter_context(devices.holding({"server": lock}, 1, waiting))
-        if execution.backend == "local" and (trains or engine != "server"):
-            count = execution.devices if trains else placement.vllm.tensor_parallel if engine == "vllm" else 1
+        on_this_machine = execution.backend == "local" or not execution.address  # a stage's own Ray sees only its GPUs
+        if on_this_machine and (trains or engine != "server"):
+            workers = execution.devices if trains or execution.backend == "ray" else 1
+            each = placement.vllm.tensor_parallel if engine == "vllm" and not trains else 1
+            count = min(workers * each, len(machine.gpus()))
             gpus = stack.enter_context(devices.turn(job.project, count, waiting))
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         yield environment
