@@ -3,6 +3,7 @@ import re
 import shutil
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 import yaml
@@ -42,7 +43,7 @@ def estimate(project, capsys):
 @pytest.fixture
 def card(monkeypatch):
     def install(mebibytes):
-        replies = {"compute_cap": ("9.0",), "memory.total": (str(mebibytes),)}
+        replies = {"compute_cap": ("9.0",), "memory.total": (str(mebibytes),), "uuid": ("GPU-a",)}
         monkeypatch.setattr(machine, "_ask_the_driver", replies.get)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
@@ -63,6 +64,22 @@ def test_each_gpu_recipe_fits_the_cards_that_it_names(estimate, recipe, model, g
     assert {row["fits"] for row in rows} == {True}
     assert {"thoughts", "sft", "grpo", "predictions"} <= {row["stage"] for row in rows}
     assert not all(row["fits"] for row in estimate(experiment, 16, 1)[0])
+
+
+@needs_data
+def test_with_four_bits_own_data_fits_16_gb(estimate):
+    experiment = yaml.safe_load(recipes()["own-data"].read_text()) | {"model": str(DATA / "model_configs/qwen3-vl-4b")}
+    assert "`tuning.bits: 4`" in estimate(experiment | {"grpo": {"engine": "transformers"}}, 12, 1)[1]
+    experiment["tuning"]["bits"] = 4
+    assert {row["fits"] for row in estimate(experiment, 16, 1)[0]} == {True}
+
+
+def test_a_run_on_a_cpu_is_refused_what_its_memory_could_not_hold(project, qwen_3b, monkeypatch):
+    monkeypatch.setattr(machine, "_ask_the_driver", lambda field: ())
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=32e9))
+    write_experiment(project, qwen_3b | {"precision": "float32"})
+    with pytest.raises(TonError, match=r"of 32 are usable. It would fit with .*`tuning.method: lora`"):
+        preflight(project, nodes(project))
 
 
 @pytest.mark.parametrize(

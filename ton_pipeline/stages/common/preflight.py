@@ -1,17 +1,26 @@
 """Finds, before any model loads, what would stop a run later. `checks.py` has those that need a tokenizer."""
 
 import contextlib
+import json
+import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import psutil
+
 from ton_pipeline import machine
 from ton_pipeline.errors import TonError
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.experiment.placement import Execution
+from ton_pipeline.runtime.outputs import Outputs
+from ton_pipeline.runtime.params import ModelParams
 from ton_pipeline.runtime.plan import Node
 from ton_pipeline.stages.common.steps import TrainingParams
+
+ROOMY = 64
+"""Bytes for each parameter of the decoder's layers. Full tuning takes 20, and the rest is for all the other weights."""
 
 
 def preflight(project: Project, nodes: Iterable[Node]) -> list[str]:
@@ -67,16 +76,20 @@ def _slower_choices(node: Node) -> Iterator[str]:
 
 
 def _check_memory(project: Project, nodes: list[Node]) -> list[str]:
-    """For this machine's GPUs. The estimate takes the longest examples allowed, so a near miss is only a warning."""
+    """The estimate takes the longest examples allowed, so a near miss is only a warning."""
     local = [node for node in nodes if node.uses_model and node.placement.execution.backend == "local"]
-    if not local or not (card := machine.gpu_memory()):
+    card, main = machine.gpu_memory(), psutil.virtual_memory().total
+    if not card:
+        local = [node for node in local if not _is_small(project, node, main)]
+    if not local:
         return []
     from ton_pipeline.stages.common import estimate  # it loads torch
 
+    devices = estimate.Devices(card, len(machine.gpus())) if card else estimate.Devices(main, 1, gpu=False)
     found = []
     for node in local:
         with contextlib.suppress(estimate.NoEstimateError):  # its stage will say what is wrong, if anything is
-            found += estimate.estimates(project, [node], estimate.Devices(card, len(machine.gpus())))
+            found += estimate.estimates(project, [node], devices)
     for each in found:
         if each.hopeless:
             raise TonError(f"{each.problem()} `ton estimate` shows every stage.")
@@ -87,3 +100,22 @@ def _check_memory(project: Project, nodes: list[Node]) -> list[str]:
             f"{free / 1e9:.1f} GB free. Free some with `ton gc`, move the project, or run fewer arms with `--arm`."
         )
     return [f"If its examples are as long as the limits allow, {each.problem()}" for each in found if not each.fits]
+
+
+def _is_small(project: Project, node: Node, memory: int) -> bool:
+    """The estimate takes seconds to load. A CPU run does without it if the model could not fill the memory."""
+    params = Outputs(project).params(node)
+    assert isinstance(params, ModelParams)
+    try:
+        if params.model_files:
+            file = project.path(params.model) / "config.json"
+        else:
+            from huggingface_hub import hf_hub_download
+
+            file = Path(hf_hub_download(params.model, "config.json", revision=params.commit or params.revision))
+        config = json.loads(file.read_bytes())
+    except (OSError, ValueError):  # its stage will say what is wrong
+        return True
+    text = config.get("text_config") or config
+    parameters = 12 * text.get("num_hidden_layers", math.inf) * text.get("hidden_size", math.inf) ** 2
+    return bool(parameters * ROOMY < memory)
