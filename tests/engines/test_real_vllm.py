@@ -13,6 +13,7 @@ import requests
 from tests.helpers import noisy_rewards, picture, run, sql, tiny_experiment, write_experiment
 from tests.results.export.exports import assert_served_as_evaluated, evaluated, served, train, with_the_card
 from ton_pipeline import machine
+from ton_pipeline.engines import opening
 from ton_pipeline.modeling import losses
 from ton_pipeline.project import Project
 from ton_pipeline.results.export.settings import ExportSettings
@@ -105,7 +106,7 @@ def run_smolvlm_on_both(tmp_path, serve, engine, *stages):
     return project, embedded
 
 
-@pytest.mark.parametrize("engine", [pytest.param("vllm", marks=pytest.mark.ci), "server"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_thoughts_of_the_real_smolvlm_agree_with_the_embedded_engine(tmp_path, serve, engine):
     project, embedded = run_smolvlm_on_both(tmp_path, serve, engine, "thoughts")
     assert sql(project, "select count(*) > 1 from thoughts where origin = 'reverse'") == [(True,)]
@@ -117,14 +118,10 @@ def test_evaluation_of_the_real_smolvlm_agrees_with_the_embedded_engine(tmp_path
     assert_same_predictions(*run_smolvlm_on_both(tmp_path, serve, engine, "predictions", "scores"))
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
-@pytest.mark.parametrize("engine", ENGINES)
-def test_rollouts_and_evaluation_follow_the_trained_weights(
-    project, tmp_path_factory, tiny, serve, monkeypatch, engine, method
-):
+def sampling_on(engine, project, model, serve, **tuning):
     """Qwen2.5-VL, with images of two sizes under a pixel limit that only we know of."""
-    model, gaps = tiny("wide"), []
-    experiment = tiny_experiment(project, model, sft=None, tuning={"method": method}, image={"max_pixels": 12544})
+    method = tuning["method"]
+    experiment = tiny_experiment(project, model, sft=None, tuning=tuning, image={"max_pixels": 12544})
     for index, size in enumerate([(320, 240), (1920, 1080)] * 6):
         picture(index).resize(size).save(project.root / "data" / f"{index}.png")
     experiment["grpo"] |= {
@@ -134,25 +131,44 @@ def test_rollouts_and_evaluation_follow_the_trained_weights(
         "temperature": 0.8,
         "rewards": noisy_rewards(project),
     }
-    experiment["evaluate"] = {"checkpoints": ["grpo"], "modes": ["auto", "skip"], "max_tokens": 28}
+    experiment["evaluate"] = {"checkpoints": ["grpo", "base"], "modes": ["auto", "skip"], "max_tokens": 28, "timed": 1}
     options = '--mm-processor-kwargs={"min_pixels": 3136, "max_pixels": 12544}'
-    experiment |= serve(engine, model, options, *["--enable-lora"] * (method == "lora"))
-    weigh = losses.importance_weights
+    return on(engine, experiment | serve(engine, model, options, *["--enable-lora"] * (method == "lora")), "grpo")
+
+
+@pytest.mark.parametrize(
+    ("engine", "method"),
+    [pytest.param("vllm", "full", marks=pytest.mark.ci), ("vllm", "lora"), ("server", "full"), ("server", "lora")],
+)
+def test_rollouts_follow_the_trained_weights(project, tiny, serve, monkeypatch, engine, method):
+    weigh, gaps = losses.importance_weights, []
 
     def spy(ours, theirs, most):
         gaps.append(float((ours - theirs).detach().abs().max()))
         return weigh(ours, theirs, most)
 
     monkeypatch.setattr(losses, "importance_weights", spy)
-    write_experiment(project, on(engine, experiment, "grpo", "evaluate"))
-    run(project)
+    write_experiment(project, sampling_on(engine, project, tiny("wide"), serve, method=method))
+    run(project, stages=["dataset", "grpo"])
     assert len(gaps) == 6
     assert 0 < max(gaps) < 0.01
     assert sql(project, "select max(kl) > 0.01 from training_steps") == [(True,)]  # so stale weights would show
     assert sql(project, "select count(distinct completion) from rollouts") == [(24,)]
 
+
+@pytest.mark.parametrize("tuning", [{"method": "lora"}, {"method": "full"}, {"method": "lora", "bits": 4}], ids=str)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_checkpoints_are_evaluated_as_by_the_embedded_engine(
+    project, tmp_path_factory, tiny, serve, monkeypatch, engine, tuning
+):
+    experiment = on("transformers", sampling_on(engine, project, tiny("wide"), serve, **tuning), "grpo")
+    starts, start = [], opening.vllm_engine
+    monkeypatch.setattr(opening, "vllm_engine", lambda *given: starts.append(given) or start(*given))
+    write_experiment(project, on(engine, experiment, "evaluate"))
+    run(project)
+    assert len(starts) == (engine == "vllm") or "bits" in tuning
     embedded = Project(shutil.copytree(project.root, tmp_path_factory.mktemp("embedded"), dirs_exist_ok=True))
-    write_experiment(embedded, on("transformers", on(engine, experiment, "grpo"), "evaluate"))
+    write_experiment(embedded, on("transformers", experiment, "evaluate"))
     assert run(embedded) == ["exp/ton/predictions", "exp/ton/scores"]
     assert_same_predictions(project, embedded)
 

@@ -3,7 +3,8 @@
 import gc
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -72,31 +73,75 @@ def vllm_engine(
     return VllmEngine(prompter, settings.python, options | lora, gpus)
 
 
+class _OfflineEngine:
+    """One start of vLLM, in which checkpoints take turns for as long as its limits hold their requests."""
+
+    def __init__(self) -> None:
+        self._engine: VllmEngine | None = None
+        self._limits, self._weights = RequestLimits(0, 0), Path()
+
+    def at(self, source: ModelSource, settings: Vllm, saved: Path, limits: RequestLimits) -> VllmEngine:
+        weights = source.folder if is_adapter(saved) else saved
+        if limits.tokens > self._limits.tokens or limits.images > self._limits.images:
+            self.close()
+        if self._engine is None:
+            adapters = (each.folder for each in source.checkpoints.values() if not each.rounded)
+            rank = max((read_json(folder / "adapter_config.json", {}).get("r", 0) for folder in adapters), default=0)
+            self._engine, self._limits = vllm_engine(source, settings, weights, limits, rank), limits
+        elif weights != self._weights:
+            self._engine.use(weights)
+        self._weights = weights
+        if is_adapter(saved):
+            self._engine.use(saved)
+        else:
+            self._engine.drop_adapter()
+        return self._engine
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
+        self._engine = None
+
+
+_running: ContextVar[_OfflineEngine | None] = ContextVar("running", default=None)
+
+
+@contextmanager
+def one_vllm() -> Iterator[_OfflineEngine]:
+    """The engines that are opened inside it, all of one model, share a start of vLLM."""
+    if running := _running.get():
+        yield running
+        return
+    with closing(_OfflineEngine()) as running:
+        token = _running.set(running)
+        try:
+            yield running
+        finally:
+            _running.reset(token)
+
+
 @contextmanager
 def open_engine(source: ModelSource, placement: Placement, checkpoint: str, limits: RequestLimits) -> Iterator[Engine]:
     if source.engine == "transformers":
         yield local_engine(source, checkpoint)
         return
-    with ExitStack() as stack:
-        engine: ServerEngine | VllmEngine
-        saved = stack.enter_context(_as_vllm_takes_it(source, checkpoint))
-        if source.engine == "server":
-            engine = ServerEngine(placement.server, source)
-        else:
-            rank = read_json(saved / "adapter_config.json", {}).get("r", 0)
-            engine = vllm_engine(source, placement.vllm, source.folder if rank else saved, limits, rank)
-        stack.callback(engine.close)
-        if is_adapter(saved) or (source.engine == "server" and checkpoint != "base"):
-            engine.use(saved)
-        yield engine
+    with one_vllm() as offline, ExitStack() as stack:
+        saved = source.saved(checkpoint)
+        if source.is_rounded(checkpoint):
+            offline.close()  # merging needs the device
+            saved = stack.enter_context(_merged(source, checkpoint))
+        if source.engine == "vllm":
+            yield offline.at(source, placement.vllm, saved, limits)
+            return
+        server = stack.enter_context(closing(ServerEngine(placement.server, source)))
+        if checkpoint != "base":
+            server.use(saved)
+        yield server
 
 
 @contextmanager
-def _as_vllm_takes_it(source: ModelSource, checkpoint: str) -> Iterator[Path]:
-    """vLLM would add an adapter to the base model's own weights. One for rounded weights is merged here."""
-    if not source.is_rounded(checkpoint):
-        yield source.saved(checkpoint)
-        return
+def _merged(source: ModelSource, checkpoint: str) -> Iterator[Path]:
+    """vLLM would add an adapter to the base model's own weights, and not to the rounded ones."""
     source.project.cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="merged-", dir=source.project.cache) as folder:
         source.load(checkpoint).save_pretrained(folder)

@@ -39,6 +39,9 @@ class VllmEngine(RemoteEngine):
     def use(self, checkpoint: Path) -> None:
         self._ask("use", folder=str(checkpoint), adapter=is_adapter(checkpoint))
 
+    def drop_adapter(self) -> None:
+        self._ask("drop_adapter")
+
     def sleep(self) -> None:
         self._ask("sleep")
 

@@ -35,6 +35,9 @@ class _Engine:
             self.forget()
         self.llm.reset_prefix_cache()
 
+    def drop_adapter(self) -> None:
+        self.adapter = None
+
     def forget(self) -> None:
         self.llm.llm_engine.reset_encoder_cache()
         self.llm.reset_mm_cache()

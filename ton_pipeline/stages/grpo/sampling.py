@@ -1,8 +1,9 @@
 """The engine that samples GRPO's rollouts, kept at the weights that are being trained."""
 
+import functools
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,14 @@ import torch
 from ton_pipeline.engines.loading import ModelSource
 from ton_pipeline.engines.opening import RequestLimits, vllm_engine
 from ton_pipeline.engines.server import ServerEngine
+from ton_pipeline.engines.shared_weights import SharedWeights
 from ton_pipeline.engines.vllm_offline import VllmEngine
 from ton_pipeline.modeling.packed import PackedModel
 from ton_pipeline.modeling.sequences import Engine, Generation, Prompt, Request
 from ton_pipeline.runtime.job import Job
 from ton_pipeline.stages.common import ranks, sizing
 from ton_pipeline.stages.common.own_engine import own_engine
-from ton_pipeline.stages.common.weights import save_weights
+from ton_pipeline.stages.common.weights import save_weights, whole_weights
 from ton_pipeline.stages.grpo.stage import GrpoParams
 
 CPU_SHARE = 0.3
@@ -37,6 +39,9 @@ def sampler(
     own = ranks.gather(_own_gpu())[ranks.own() : ranks.own() + span]
     engine: ServerEngine | VllmEngine | None = None
     folder = job.project.cache / "sampling" / job.key
+    # A server may be on another machine, and an adapter is small.
+    in_memory = source.engine == "vllm" and tuning.method == "full" and hasattr(os, "memfd_create")
+    shared: SharedWeights | None = None
     try:
         if ranks.own() % span == 0 and source.engine == "server":
             engine = ServerEngine(job.placement.server, source)
@@ -48,12 +53,24 @@ def sampler(
                 source, job.placement.vllm, source.folder, limits, rank, share_beside_trainer=share, gpus=gpus
             )
             engine.sleep()
+            shared = SharedWeights(folder / str(ranks.own()), whole_weights(model)) if in_memory else None
         ranks.gather(None)  # no rank takes more of its card while an engine is measuring what is free there
-        yield _OnVllm(model, engine, span, folder)
+        send = functools.partial(_share, model, shared) if in_memory else functools.partial(save_weights, model, folder)
+        yield _OnVllm(send, engine, span, shared.folder if shared else folder)
     finally:
         if engine:
             engine.close()
+        if shared:
+            shared.close()
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _share(model: Any, shared: SharedWeights | None) -> None:
+    """Every rank takes part, and those that have an engine keep the weights."""
+    for name, weight in whole_weights(model).items():
+        gathered = ranks.whole(weight)
+        if shared:
+            shared.places[name].copy_(gathered)
 
 
 def _own_gpu() -> str | None:
@@ -64,13 +81,15 @@ def _own_gpu() -> str | None:
 
 
 class _OnVllm:
-    """The weights reach vLLM as files. Of each `span` ranks, the first has the engine and asks for all."""
+    """`send` puts the current weights in `folder`. Of each `span` ranks, the first has the engine and asks for all."""
 
-    def __init__(self, model: Any, engine: ServerEngine | VllmEngine | None, span: int, folder: Path) -> None:
-        self._model, self._engine, self._span, self._folder = model, engine, span, folder
+    def __init__(
+        self, send: Callable[[], None], engine: ServerEngine | VllmEngine | None, span: int, folder: Path
+    ) -> None:
+        self._send, self._engine, self._span, self._folder = send, engine, span, folder
 
     def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
-        save_weights(self._model, self._folder)
+        self._send()
         torch.cuda.empty_cache()  # on every rank, since an engine may span its card
         asked = [request for own in ranks.gather(requests)[ranks.own() : ranks.own() + self._span] for request in own]
         generations = []

@@ -2,6 +2,7 @@
 
 from ton_pipeline.answers.prompts import direct_prompt
 from ton_pipeline.engines.loading import ModelSource
+from ton_pipeline.engines.opening import one_vllm
 from ton_pipeline.example import Example
 from ton_pipeline.runtime.job import Job, Metrics
 from ton_pipeline.runtime.store.tables import Record
@@ -16,9 +17,10 @@ from ton_pipeline.stages.predictions.stage import COMPLETIONS, LATENCIES, Predic
 def run(job: Job[PredictionsParams]) -> Metrics:
     settings, source = job.params.evaluate, model_of(job)
     examples = held_out(read_examples(job.project, job.inputs["dataset"]), settings.splits)
-    records = [record for name in settings.checkpoints for record in _checkpoint(job, source, name, examples)]
+    with one_vllm():
+        records = [record for name in settings.checkpoints for record in _checkpoint(job, source, name, examples)]
+        LATENCIES.write(job.out, measure_latency(job, source, examples))
     COMPLETIONS.write(job.out, records)
-    LATENCIES.write(job.out, measure_latency(job, source, examples))
     return {
         "examples": len(examples),
         "completions": len(records),
