@@ -9,12 +9,20 @@ import torch
 import transformers
 
 from tests.helpers import example, made_once, model_source
+from tests.tiny_gemma import save_gemma
 from ton_pipeline.bench.random_qwen import MERGES, byte_vocabulary, chat_template, save_random_qwen
 from ton_pipeline.modeling.families import auto_class
 from ton_pipeline.project import Project
 
 FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl"]
 TEXT_FAMILIES = ["llama", "qwen2"]
+NEWER_FAMILIES = ["qwen3_5", "qwen3_vl_thinking", "qwen3", "gemma3", "gemma3_text", "gemma4", "smolvlm2"]
+QWEN_VARIANTS = {
+    "qwen3_5": {"family": "qwen3_5", "template": "qwen3_5_think", "layers": 3},
+    "qwen3_vl_thinking": {"family": "qwen3_vl", "template": "qwen3_5_think"},
+    "qwen3_vl_instruct": {"family": "qwen3_vl"},
+}
+"""Their think tags are tokens of their own."""
 SAYS = "I count big shapes"
 TEXT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -30,12 +38,16 @@ def builder(root):
             return _talking(shutil.copytree(build("qwen2_5_vl"), folder))
         if family == "wide":  # vLLM has no kernels for narrower heads
             save_random_qwen(folder, width=128, vision_width=64, head=64)
-        elif family in (*TEXT_FAMILIES, "olmo2"):  # the last has no fast path
+        elif family in (*TEXT_FAMILIES, "qwen3", "olmo2"):  # the last has no fast path
             _text_only(folder, family)
+        elif family in QWEN_VARIANTS:
+            save_random_qwen(folder, think_tokens=True, **QWEN_VARIANTS[family])
+        elif family.startswith("gemma"):
+            save_gemma(folder, family)
         elif family.startswith("qwen"):
             save_random_qwen(folder, family)
         else:
-            {"smolvlm": _smolvlm, "llava": _llava}[family](folder)
+            {"smolvlm": _smolvlm, "smolvlm2": _smolvlm2, "llava": _llava}[family](folder)
         # At their initial scale, attention is almost uniform and would hide wrong positions.
         model = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder)
         for name, weight in model.named_parameters():
@@ -72,7 +84,8 @@ def _text_only(folder, family):
     tokenizer = transformers.Qwen2Tokenizer(
         vocab=byte_vocabulary(MERGES), merges=MERGES, eos_token="<|im_end|>", extra_special_tokens=["<|im_start|>"]
     )
-    tokenizer.chat_template = chat_template("qwen2_5" if family == "qwen2" else "smollm2")
+    tokenizer.chat_template = chat_template({"qwen2": "qwen2_5", "qwen3": "qwen3"}.get(family, "smollm2"))
+    tokenizer.add_tokens(["<think>", "</think>"] * (family == "qwen3"))
     ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **TEXT, **ids, num_key_value_heads=2, vocab_size=len(tokenizer))
@@ -81,14 +94,25 @@ def _text_only(folder, family):
 
 
 def _smolvlm(folder):
-    tokenizer = _tokenizer(["<fake_token_around_image>", "<global-img>"])
-    processor = transformers.Idefics3Processor(
-        transformers.Idefics3ImageProcessor(), tokenizer, image_seq_len=4, chat_template=chat_template("smolvlm")
+    tokenizer, template = _tokenizer(["<fake_token_around_image>", "<global-img>"]), chat_template("smolvlm")
+    images = transformers.Idefics3ImageProcessor()
+    _save_smolvlm(folder, transformers.Idefics3Processor(images, tokenizer, 4, chat_template=template), "idefics3")
+
+
+def _smolvlm2(folder):
+    tokenizer, template = _tokenizer(["<fake_token_around_image>", "<global-img>"]), chat_template("smolvlm_v2")
+    images, videos = transformers.SmolVLMImageProcessor(), transformers.SmolVLMVideoProcessor()
+    _save_smolvlm(
+        folder, transformers.SmolVLMProcessor(images, tokenizer, videos, 4, chat_template=template), "smolvlm"
     )
+
+
+def _save_smolvlm(folder, processor, model_type):
+    tokenizer = processor.tokenizer
     _save(
         folder,
         processor,
-        "idefics3",
+        model_type,
         vision_config={**VISION, "image_size": 64, "patch_size": 16},
         scale_factor=2,
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),

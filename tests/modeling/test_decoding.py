@@ -135,6 +135,6 @@ def test_a_batch_is_split_to_fit_the_free_memory(project, tiny, monkeypatch):
     whole = engine.generate(requests, 12, 1)
     row = 2 * 2 * 16 * 4 * (max(len(prompt.ids) for prompt in asked) + 12)  # sides, layers, key width, bytes, tokens
     monkeypatch.setattr(decoding, "free_bytes", lambda device: 5 * row / decoding.CACHE_SHARE)
-    monkeypatch.setattr(decoding, "Prefill", lambda *given, **how: sizes.append(given[2]) or start(*given, **how))
+    monkeypatch.setattr(decoding, "Prefill", lambda pack: sizes.append(len(pack.paths)) or start(pack))
     assert engine.generate(requests, 12, 1) == whole
-    assert sizes == [4, 4]
+    assert sizes == [2, 2]

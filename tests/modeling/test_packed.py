@@ -29,7 +29,7 @@ def test_attention_work_grows_with_the_group_and_not_its_square(project, source)
     prompt, packed = source.prompter.prompt(example(project.root, 0), think_prompt), source.packed(source.load())
 
     def pairs(size):
-        layout = packed.pack([(prompt, (sample,) * 32) for sample in range(size)]).layout.blocks
+        layout = packed.pack([(prompt, (sample,) * 32) for sample in range(size)]).layout.blocks()
         return sum(queries * keys for queries, keys in zip(layout._queries, layout._key_counts, strict=True))
 
     assert pairs(128) <= 4.4 * pairs(32)

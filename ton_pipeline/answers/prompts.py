@@ -34,6 +34,13 @@ def direct_prompt(example: Example, frame: Frame) -> str:
     return f"{_task(example, frame)}\nReply with {_noun(example)} only."
 
 
+def native_hybrid_prompt(example: Example, frame: Frame) -> str:
+    return f"{_task(example, frame)}\nIf this is easy, do not think. Reply with {_noun(example)} only."
+
+
+FOR_NATIVE_BLOCKS: dict[Template, Template] = {think_prompt: direct_prompt, hybrid_prompt: native_hybrid_prompt}
+
+
 def step_by_step_prompt(example: Example, frame: Frame) -> str:
     return f"{_task(example, frame)}\nWork it out step by step, in a few short sentences."
 

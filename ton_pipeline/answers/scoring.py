@@ -8,6 +8,7 @@ from ton_pipeline.answers import actions
 from ton_pipeline.answers.accepted import accepted
 from ton_pipeline.answers.choices import match_choice, options_in
 from ton_pipeline.answers.completion import Completion, read_completion
+from ton_pipeline.answers.native import read_native
 from ton_pipeline.answers.numbers import match_number, without_noun
 from ton_pipeline.answers.points import TOLERANCE, UNIT, Frame, continuous_match, in_frame, read_point
 from ton_pipeline.answers.text import match_text
@@ -29,16 +30,21 @@ class Match:
     """For an action, whether its type is right."""
 
 
+def read(text: str, kind: str = "text", *, native: bool) -> Completion:
+    return read_native(text) if native else read_completion(text, actions=kind == "action")
+
+
 class Scorer:
-    def __init__(self, project: Project, tolerance: float = TOLERANCE) -> None:
-        self.project, self.tolerance = project, tolerance
+    def __init__(self, project: Project, tolerance: float = TOLERANCE, *, native: bool = False) -> None:
+        """`native` is for the completions of a model that already thinks."""
+        self.project, self.tolerance, self.native = project, tolerance, native
         self._own: dict[str, Callable[[str, str], float]] = {}
 
     def score(
         self, kind: str, text: str, gold: str, frame: Frame = UNIT, question: str = "", *, bare_answers: bool = True
     ) -> tuple[Completion, Match]:
         """Correctness reads the answer block alone. With `bare_answers`, a text without tags is the answer."""
-        completion = read_completion(text, actions=kind == "action")
+        completion = read(text, kind, native=self.native)
         answer = text.strip() if completion.bare and bare_answers else completion.answer
         return completion, self.match(kind, answer or "", gold, frame, question)
 

@@ -32,11 +32,14 @@ def save_random_qwen(
     vision_layers: int = 2,
     head: int = 16,
     bpe: tuple[dict[str, int], list[tuple[str, str]]] | None = None,
+    template: str | None = None,
+    think_tokens: bool = False,
 ) -> Path:
     vocabulary, merges = bpe or (byte_vocabulary(MERGES), MERGES)
     tokenizer = transformers.Qwen2Tokenizer(
         vocab=vocabulary, merges=merges, eos_token="<|im_end|>", extra_special_tokens=SPECIAL
     )
+    tokenizer.add_tokens(["<think>", "</think>"] * think_tokens)
     third, patch = head // 8 * 3 // 2, 14 if family == "qwen2_5_vl" else 16
     text = {
         "vocab_size": len(tokenizer),
@@ -67,11 +70,18 @@ def save_random_qwen(
         vision["fullatt_block_indexes"] = [vision_layers - 1]
         classes: tuple[Any, Any] = transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor
     else:
-        text["head_dim"], vision["deepstack_visual_indexes"] = head, [0]
+        text["head_dim"] = head
+        if family == "qwen3_5":
+            text |= {"layer_types": ["linear_attention"] * (layers - 1) + ["full_attention"]}
+            text |= {"linear_num_key_heads": width // head, "linear_num_value_heads": 2 * width // head}
+            text |= {"linear_key_head_dim": head, "linear_value_head_dim": head}
+            text["rope_parameters"] |= {"partial_rotary_factor": 1.0}
+        else:
+            vision["deepstack_visual_indexes"] = [0]
         classes = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor
     config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision, **ids)
     torch.manual_seed(0)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     images = transformers.Qwen2VLImageProcessor(patch_size=patch)
-    classes[0](images, tokenizer, classes[1](), chat_template=chat_template(family)).save_pretrained(folder)
+    classes[0](images, tokenizer, classes[1](), chat_template=chat_template(template or family)).save_pretrained(folder)
     return folder

@@ -6,13 +6,13 @@ from typing import Any
 
 from trl import GRPOConfig
 
+from ton_pipeline.bench.stock_grpo import stock_grpo_trainer
 from ton_pipeline.engines.loading import ModelSource
-from ton_pipeline.engines.plain import Steering
+from ton_pipeline.engines.plain import PlainEngine, PlainModel, Steering
 from ton_pipeline.modeling.decoding import EmbeddedEngine
 from ton_pipeline.modeling.sequences import Engine, Generation, Ids, Request
 from ton_pipeline.stages.common import ranks
 from ton_pipeline.stages.grpo.groups import GroupRewards, Task
-from ton_pipeline.stages.grpo.stock import stock_grpo_trainer
 from ton_pipeline.stages.grpo.trainer import PackedGrpoTrainer
 from ton_pipeline.stages.sft.keys import Tuning
 
@@ -45,9 +45,10 @@ def scripted_trainer(
     script = (ids for index, ids in enumerate(completions) if index // share % ranks.count() == ranks.own())
     order = list(range(len(tasks)))
     if ours:
-        packed = source.packed(model, train_vision=tuning.vision)
+        packed = source.runnable(model, train_vision=tuning.vision)
         decoding = source.packed(source.load(), train_vision=tuning.vision) if sharded else packed
-        engine = _ScriptedEngine(EmbeddedEngine(decoding), script)
+        plain = PlainEngine(decoding.model, source.prompter)
+        engine = _ScriptedEngine(plain if isinstance(decoding, PlainModel) else EmbeddedEngine(decoding), script)
         routed = rewards.settings.think_price is not None
         return PackedGrpoTrainer(
             model,

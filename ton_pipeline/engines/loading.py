@@ -1,7 +1,9 @@
 """A model, at any of its checkpoints."""
 
 import functools
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,11 @@ from huggingface_hub import snapshot_download
 
 from ton_pipeline import machine
 from ton_pipeline.engines.features import FeatureCache
+from ton_pipeline.engines.plain import PlainModel
 from ton_pipeline.engines.prompter import Prompter
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest
-from ton_pipeline.modeling import four_bit
+from ton_pipeline.modeling import four_bit, token_rows
 from ton_pipeline.modeling.families import auto_class
 from ton_pipeline.modeling.packed import PackedModel
 from ton_pipeline.project import Project
@@ -49,6 +52,17 @@ class Checkpoint:
     """Its vision tower was trained too."""
     rounded: bool = False
     """It is an adapter for the base model's weights as they are in 4 bits."""
+    native: bool = True
+    """It was trained in the model's own think block, if there is one. Release 0.1 taught Gemma 4 the tags."""
+
+    @property
+    def needs_merging(self) -> bool:
+        """It is an adapter that vLLM would apply only in part, or to other weights."""
+        return is_adapter(self.folder) and (self.rounded or self.own_tower or self.has_token_rows)
+
+    @property
+    def has_token_rows(self) -> bool:
+        return (self.folder / token_rows.FILE).exists()
 
 
 @dataclass
@@ -79,11 +93,18 @@ class ModelSource:
     @functools.cached_property
     def prompter(self) -> Prompter:
         params = self.params
-        prompter = Prompter(self.folder, params.image, params.prompt.coordinates, remote_code=params.trust_remote_code)
+        prompter = Prompter(
+            self.folder,
+            params.image,
+            params.prompt.coordinates,
+            remote_code=params.trust_remote_code,
+            system=params.prompt.system,
+            taught_tags=not all(each.native for each in self.checkpoints.values()),
+        )
         if prompter.family is None:
             self.warn(
-                f"There is no fast path for `{prompter.config.model_type}` models. This stage falls back to stock "
-                "TRL and transformers, and the `image` limits do not apply."
+                f"There is no fast path for `{prompter.config.model_type}` models. This stage falls back to "
+                "transformers' own code, and the `image` limits do not apply."
             )
         return prompter
 
@@ -91,6 +112,16 @@ class ModelSource:
     def engine(self) -> str | None:
         """The one that the parameters ask for, unless that cannot run this model."""
         asked, family = self.params.engine, self.prompter.family
+        if asked == "server" and self.prompter.native:
+            raise TonError(
+                "A server writes this model's think block itself, so no mode can be forced there. "
+                "Set the stage's `engine` to `vllm` or `transformers`."
+            )
+        if asked == "server" and any(each.has_token_rows for each in self.checkpoints.values()):
+            self.warn(
+                "A server cannot load an adapter's think tokens. This stage falls back to the transformers engine."
+            )
+            return "transformers"
         if (
             asked == "transformers"
             or not family
@@ -103,6 +134,11 @@ class ModelSource:
         self.warn(f"{message} This stage falls back to the transformers engine.")
         return "transformers"
 
+    @property
+    def block_metric(self) -> dict[str, str]:
+        """By this, later stages know how to read what the model writes."""
+        return {"think_block": "native"} if self.prompter.native else {}
+
     def identity(self, checkpoint: str = "base") -> str:
         """A hash of the weights and of how they see images."""
         params = self.params
@@ -112,11 +148,18 @@ class ModelSource:
     def saved(self, checkpoint: str) -> Path:
         return self.folder if checkpoint == "base" else self.checkpoints[checkpoint].folder
 
-    def is_rounded(self, checkpoint: str) -> bool:
-        return checkpoint != "base" and self.checkpoints[checkpoint].rounded
-
     def load(self, checkpoint: str = "base", *, trainable: bool = False, in_four_bits: bool = False) -> Any:
         """An adapter comes merged, unless it is to be trained further."""
+        model = self.beneath_adapter(checkpoint, in_four_bits=in_four_bits)
+        if is_adapter(saved := self.saved(checkpoint)):
+            from peft import PeftModel
+
+            model = PeftModel.from_pretrained(model, saved, is_trainable=trainable)
+            model = model if trainable else model.merge_and_unload()
+        return model
+
+    def beneath_adapter(self, checkpoint: str, *, in_four_bits: bool = False, on_cpu: bool = False) -> Any:
+        """The weights that the checkpoint's adapter adds to, or without one, its own."""
         saved = self.saved(checkpoint)
         weights = self.folder if is_adapter(saved) else saved
         model, loading = auto_class(self.prompter.config).from_pretrained(
@@ -132,20 +175,35 @@ class ModelSource:
             )
         if in_four_bits:
             four_bit.quantize(model.get_decoder(), device())
-        elif self.is_rounded(checkpoint):
+        elif checkpoint != "base" and self.checkpoints[checkpoint].rounded:
             four_bit.round_weights(model.get_decoder(), device())
-        model = model.to(device())
-        if is_adapter(saved):
-            from peft import PeftModel
-
-            model = PeftModel.from_pretrained(model, saved, is_trainable=trainable)
-            model = model if trainable else model.merge_and_unload()
+        model = model if on_cpu else model.to(device())
+        token_rows.load(model, saved)
         return model
+
+    @contextmanager
+    def copy_of(self, model: Any) -> Iterator[Path]:
+        """A folder for vLLM, with weights that the store does not hold whole."""
+        self.project.cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="merged-", dir=self.project.cache) as folder:
+            model.save_pretrained(folder)
+            self.prompter.processor.save_pretrained(folder)
+            model.to("meta")
+            torch.cuda.empty_cache()
+            yield Path(folder)
+
+    def runnable(self, model: Any, checkpoint: str = "base", *, train_vision: bool = False) -> PackedModel | PlainModel:
+        """On the fast path, where its family has one."""
+        if self.prompter.family:
+            return self.packed(model, checkpoint, train_vision=train_vision)
+        return PlainModel(model.get_base_model() if hasattr(model, "peft_config") else model, self.prompter)
 
     def packed(self, model: Any, checkpoint: str = "base", *, train_vision: bool = False) -> PackedModel:
         plain = model.get_base_model() if hasattr(model, "peft_config") else model
         own_tower = checkpoint != "base" and self.checkpoints[checkpoint].own_tower
         if train_vision or (own_tower and not self.checkpoints[checkpoint].content):
             return self.prompter.packed(plain)
-        tower = digest(self.identity(checkpoint if own_tower else "base"), str(plain.dtype))
+        tower = digest(
+            self.identity(checkpoint if own_tower else "base"), str(plain.dtype), self.prompter.image_options
+        )
         return self.prompter.packed(plain, FeatureCache(self.project.cache / "features", tower))

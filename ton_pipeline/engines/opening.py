@@ -1,15 +1,11 @@
 """Starts the engine that a stage asks for."""
 
-import gc
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
-
-import torch
 
 from ton_pipeline.engines.loading import ModelSource, is_adapter
 from ton_pipeline.engines.plain import PlainEngine
@@ -85,7 +81,7 @@ class _OfflineEngine:
         if limits.tokens > self._limits.tokens or limits.images > self._limits.images:
             self.close()
         if self._engine is None:
-            adapters = (each.folder for each in source.checkpoints.values() if not each.rounded)
+            adapters = (each.folder for each in source.checkpoints.values() if not each.needs_merging)
             rank = max((read_json(folder / "adapter_config.json", {}).get("r", 0) for folder in adapters), default=0)
             self._engine, self._limits = vllm_engine(source, settings, weights, limits, rank), limits
         elif weights != self._weights:
@@ -127,9 +123,9 @@ def open_engine(source: ModelSource, placement: Placement, checkpoint: str, limi
         return
     with one_vllm() as offline, ExitStack() as stack:
         saved = source.saved(checkpoint)
-        if source.is_rounded(checkpoint):
+        if checkpoint != "base" and source.checkpoints[checkpoint].needs_merging:
             offline.close()  # merging needs the device
-            saved = stack.enter_context(_merged(source, checkpoint))
+            saved = stack.enter_context(source.copy_of(source.load(checkpoint)))
         if source.engine == "vllm":
             yield offline.at(source, placement.vllm, saved, limits)
             return
@@ -137,15 +133,3 @@ def open_engine(source: ModelSource, placement: Placement, checkpoint: str, limi
         if checkpoint != "base":
             server.use(saved)
         yield server
-
-
-@contextmanager
-def _merged(source: ModelSource, checkpoint: str) -> Iterator[Path]:
-    """vLLM would add an adapter to the base model's own weights, and not to the rounded ones."""
-    source.project.cache.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="merged-", dir=source.project.cache) as folder:
-        source.load(checkpoint).save_pretrained(folder)
-        source.prompter.processor.save_pretrained(folder)
-        gc.collect()
-        torch.cuda.empty_cache()
-        yield Path(folder)

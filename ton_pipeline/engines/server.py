@@ -92,7 +92,7 @@ class ServerEngine(RemoteEngine):
         begun = [{"role": "assistant", "content": self.prompter.decode(call.forced).lstrip()}] if call.forced else []
         return call.sampling | {
             "model": self._adapter or self._base,
-            "messages": [user_turn(call.prompt), *begun],
+            "messages": [*self.prompter.system_turns, user_turn(call.prompt), *begun],
             "continue_final_message": bool(begun),
             "add_generation_prompt": not begun,
             "chat_template_kwargs": {"add_instruction": False},  # for a base model that is an export

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from ton_pipeline.modeling.linear_attention import Pieces, Recurrence, Updates
 from ton_pipeline.modeling.varlen import Kernel, Lengths, kernel_for, one_by_one
 
 NAME = "ton"
@@ -25,8 +26,18 @@ SCORES = 2**20
 _AMX = torch.backends.mkldnn.is_available() and torch.cpu._is_amx_tile_supported()
 
 
-class Layout(Protocol):
-    def attend(self, layer: int, query_1HTD: Tensor, key_1KTD: Tensor, value_1KTD: Tensor, scale: float) -> Tensor:
+class Sight(NamedTuple):
+    """How one layer attends."""
+
+    scale: float
+    window: int | None = None
+    """A token sees only this many of the last tokens on its path, itself among them."""
+    whole_images: bool = False
+    """An image's tokens also see its later ones."""
+
+
+class Layout(Recurrence, Protocol):
+    def attend(self, layer: int, query_1HTD: Tensor, key_1KTD: Tensor, value_1KTD: Tensor, sight: Sight) -> Tensor:
         """Returns [1, T, H, D]. H counts query heads and K key heads."""
 
 
@@ -45,7 +56,8 @@ def _attention(
             return _by_products(query, key, value, None, options["scaling"]).transpose(1, 2).contiguous(), None
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     layer: Any = module.layer_idx
-    return layout.attend(layer, query, key, value, options["scaling"]), None
+    sight = Sight(options["scaling"], options.get("sliding_window"), vars(module).get("sees_whole_images", False))
+    return layout.attend(layer, query, key, value, sight), None
 
 
 def _tower_attention(
@@ -75,34 +87,56 @@ class TreeLayout:
 
     The cost grows with the branches, not with their square. On a GPU each branch is one sequence of a variable-length
     kernel, with its path as the keys, so a layer makes one call whatever the tree's shape. Where there is no such
-    kernel, as on a CPU, the branches go in blocks.
+    kernel, as on a CPU, or where a layer's mask is more than causal, the branches go in blocks.
     """
 
-    def __init__(self, branches: Sequence[Branch], device: torch.device, kernel: Kernel | None = None) -> None:
-        self._branches, self._device, self._kernel = branches, device, kernel
+    def __init__(
+        self, branches: Sequence[Branch], is_image_T: Tensor, device: torch.device, kernel: Kernel | None = None
+    ) -> None:
+        self._branches, self._is_image_T, self._device, self._kernel = branches, is_image_T, device, kernel
+        self._longest, self._has_images = max(len(branch.path) for branch in branches), bool(is_image_T.any())
+        self._blocks: dict[tuple[int | None, bool], _Blocks] = {}
+
+    def blocks(self, window: int | None = None, whole_images: bool = False) -> "_Blocks":
+        if (window, whole_images) not in self._blocks:
+            # An image's tokens get its number, and all others 0.
+            image_T = (~self._is_image_T).cumsum(0).add(1) * self._is_image_T if whole_images else None
+            self._blocks[window, whole_images] = _Blocks(self._branches, self._device, window, image_T)
+        return self._blocks[window, whole_images]
 
     @functools.cached_property
-    def blocks(self) -> "_Blocks":
-        return _Blocks(self._branches, self._device)
+    def pieces(self) -> Pieces:
+        parents = [parent for each in self._branches for parent in [-1, *each.path.tolist()][-each.new - 1 : -1]]
+        return Pieces(parents, {int(each.path[-1]) for each in self._branches}, self._device)
+
+    def recent(self, layer: int, inputs_TC: Tensor, count: int) -> Sequence[Tensor]:
+        return self.pieces.recent(inputs_TC, count)
+
+    def recur(self, layer: int, updates: Updates) -> Tensor:
+        return self.pieces.recur(updates)[0]
 
     @functools.cached_property
     def _paths(self) -> tuple[Tensor, Lengths]:
         paths, new = [branch.path for branch in self._branches], [branch.new for branch in self._branches]
         return torch.cat(paths).to(self._device), Lengths.of(new, list(map(len, paths)), self._device)
 
-    def attend(self, layer: int, query_1HTD: Tensor, key_1KTD: Tensor, value_1KTD: Tensor, scale: float) -> Tensor:
+    def attend(self, layer: int, query_1HTD: Tensor, key_1KTD: Tensor, value_1KTD: Tensor, sight: Sight) -> Tensor:
+        scale, whole_images = sight.scale, sight.whole_images and self._has_images
+        window = sight.window if sight.window and sight.window < self._longest else None
         # Under autocast the rotary embedding leaves queries and keys wider than the values.
         query_1HTD, key_1KTD = query_1HTD.to(value_1KTD.dtype), key_1KTD.to(value_1KTD.dtype)
         kernel = self._kernel or kernel_for(value_1KTD.device, value_1KTD.dtype, value_1KTD.shape[-1])
-        if kernel is None:
-            return self.blocks.attend(query_1HTD, key_1KTD, value_1KTD, scale)
+        if kernel is None or window or whole_images:
+            return self.blocks(window, whole_images).attend(query_1HTD, key_1KTD, value_1KTD, scale)
         places_S, lengths = self._paths
         key_SKD, value_SKD = (each[0].transpose(0, 1).index_select(0, places_S) for each in (key_1KTD, value_1KTD))
         return kernel(query_1HTD[0].transpose(0, 1).contiguous(), key_SKD, value_SKD, lengths, scale)[None]
 
 
 class _Blocks:
-    def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
+    def __init__(
+        self, branches: Sequence[Branch], device: torch.device, window: int | None, image_T: Tensor | None
+    ) -> None:
         blocks: list[list[Branch]] = []
         self._queries: list[int] = []
         for branch in branches:
@@ -113,7 +147,8 @@ class _Blocks:
                 blocks.append([branch])
                 self._queries.append(branch.new)
         keys = [torch.cat([branch.path for branch in block]).unique() for block in blocks]
-        self._masks = [_mask(block, seen, device) for block, seen in zip(blocks, keys, strict=True)]
+        masks = (_mask(block, seen, window, image_T) for block, seen in zip(blocks, keys, strict=True))
+        self._masks = [None if mask is None else mask.to(device) for mask in masks]
         self._key_counts = [len(seen) for seen in keys]
         self._keys = torch.cat(keys).to(device)
 
@@ -125,11 +160,20 @@ class _Blocks:
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
 
-def _mask(block: list[Branch], keys: Tensor, device: torch.device) -> Tensor | None:
-    if len(block) == 1:
+def _mask(block: list[Branch], keys: Tensor, window: int | None, image_T: Tensor | None) -> Tensor | None:
+    """None stands for a causal mask."""
+    if len(block) == 1 and not window and (image_T is None or not image_T[keys[-block[0].new :]].any()):
         return None
-    rows = [torch.isin(keys, branch.path) & (keys <= branch.path[-branch.new :, None]) for branch in block]
-    return torch.cat(rows).to(device)
+    rows = []
+    for branch in block:
+        queries = branch.path[-branch.new :, None]
+        seen = keys <= queries
+        if image_T is not None:
+            seen |= (image_T[keys] == image_T[queries]) & (image_T[keys] > 0)
+        if window:
+            seen &= torch.searchsorted(branch.path, queries) - torch.searchsorted(branch.path, keys) < window
+        rows.append(seen & torch.isin(keys, branch.path))
+    return torch.cat(rows)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:

@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ton_pipeline.modeling.families import NO_IMAGE
+from ton_pipeline.modeling import head
+from ton_pipeline.modeling.families import placeholders
 from ton_pipeline.modeling.graphs import Replay
 from ton_pipeline.modeling.kv_cache import FixedKvCache, KvCache, Prefill, arrange
 from ton_pipeline.modeling.lean_layers import LeanLayers
+from ton_pipeline.modeling.memory import Cached
 from ton_pipeline.modeling.packed import PackedModel
 from ton_pipeline.modeling.sequences import Generation, Prompt, Request
 
@@ -44,9 +46,9 @@ class EmbeddedEngine:
     def __init__(self, model: PackedModel) -> None:
         self.model = model
         self._lean = LeanLayers(model.model, model.language_model)
-        self._key_width: int = model.language_model.layers[0].self_attn.k_proj.out_features
+        self._cached, self._never_sampled = Cached.of(model.language_model), placeholders(model.model.config)
         # Rotary frequencies that follow the length are chosen on the host, which a recording would leave out.
-        follows_length = model.language_model.rotary_emb.rope_type in ("dynamic", "longrope")
+        follows_length = any(kind in str(model.language_model.rotary_emb.rope_type) for kind in ("dynamic", "longrope"))
         self._replay = Replay() if model.device.type == "cuda" and not follows_length else None
 
     @torch.no_grad()
@@ -64,8 +66,8 @@ class EmbeddedEngine:
         by_prompt: dict[Prompt, list[int]] = {}
         for index, request in enumerate(requests):
             by_prompt.setdefault(request.prompt, []).append(index)
-        layers, longest = self.model.language_model.layers, max(len(prompt.ids) for prompt in by_prompt) + max_tokens
-        row = 2 * len(layers) * self._key_width * self.model.model.dtype.itemsize * longest
+        longest = max(len(prompt.ids) for prompt in by_prompt) + max_tokens
+        row = self._cached.row(longest, self.model.model.dtype.itemsize)
         most = CACHE_SHARE * free_bytes(self.model.device) / row
         parts: list[list[int]] = []
         for indices in by_prompt.values():
@@ -81,14 +83,15 @@ class EmbeddedEngine:
         rows = [[sample for sample in samples if sample.request.prompt is prompt] for prompt in prompts]
 
         pack = model.pack([(prompt, ()) for prompt in prompts])
-        prefill = Prefill(pack, len(model.language_model.layers), len(samples), fixed=model.launch_bound)
-        last_R = torch.stack([path[-1] for path in pack.paths]).to(model.device)
+        prefill, last_R = Prefill(pack), torch.stack([path[-1] for path in pack.paths]).to(model.device)
         hidden_RD, positions_AR = model.hidden(pack, prefill)[last_R], pack.positions_AT[:, last_R]
+        cache = (FixedKvCache if model.launch_bound else KvCache)(prefill, len(samples))
+        del prefill
 
         for length in range(1, max_tokens + 1):
-            logits_RV = model.model.get_output_embeddings()(hidden_RD).float()
-            if model.image_id != NO_IMAGE:
-                logits_RV[:, model.image_id] = -torch.inf
+            logits_RV = head.capped(model.model.lm_head(hidden_RD), model.logit_cap).float()
+            for token in self._never_sampled:
+                logits_RV[:, token] = -torch.inf
             _extend(rows, logits_RV, temperature)
             forks: dict[tuple[int, int], list[_Sample]] = {}
             for row, members in enumerate(rows):
@@ -100,10 +103,10 @@ class EmbeddedEngine:
             keys = list(forks)
             keys = [keys[child] for child in arrange([row for row, _ in keys])]
             rows, parents = [forks[key] for key in keys], [row for row, _ in keys]
-            prefill.cache.advance(parents)
+            cache.advance(parents)
             positions_AR = positions_AR[:, parents] + 1
             ids_R = torch.tensor([token for _, token in keys], device=model.device)
-            hidden_RD = self._step(ids_R, positions_AR, prefill.cache)
+            hidden_RD = self._step(ids_R, positions_AR, cache)
         return [Generation(tuple(s.ids), s.ids[-1] not in ends, tuple(s.forced_log_probs)) for s in samples]
 
     def _step(self, ids_R: Tensor, positions_AR: Tensor, cache: KvCache) -> Tensor:

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from ton_pipeline.modeling.attention import TOWER
+from ton_pipeline.modeling.linear_attention import follow_layouts
 
 NO_IMAGE = -1
 """The image token of a text-only model, which equals none of its tokens."""
 _PROJECTIONS = r"\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj"
+_LINEAR_ATTENTION = r"\.layers\.\d+\.linear_attn\.(in_proj_qkv|in_proj_z|out_proj)"
 
 
 class Family:
@@ -19,7 +21,10 @@ class Family:
 
     language_model: str
     vision_modules: tuple[str, ...]
+    unused_modules: tuple[str, ...] = ()
     coordinates = "unit"
+    layer_types: tuple[str, ...] = ("full_attention",)
+    """Those that its packed rows have been checked with."""
 
     @property
     def lora_targets(self) -> str:
@@ -29,9 +34,16 @@ class Family:
     def decoder(self, backbone: Any) -> Any:
         return getattr(backbone, self.language_model)
 
-    def limit_images(self, processor: Any, config: Any, min_pixels: int, max_pixels: int) -> dict[str, Any]:
-        """Sets the processor's image size, and returns the same as arguments for vLLM's copy of it."""
-        raise NotImplementedError
+    def limit_images(self, processor: Any, config: Any, min_pixels: int | None, max_pixels: int) -> dict[str, Any]:
+        """Sets the processor's image size, and returns the same as arguments for vLLM's copy of it.
+
+        Without `min_pixels` the model's own minimum holds.
+        """
+        return {}
+
+    def with_image_tokens(self, processor: Any, text: str) -> str | None:
+        """The prompt as the processor expands it, where an image's tokens can merge with their neighbours."""
+        return None
 
     def suits_vllm(self, config: Any, max_pixels: int) -> bool:
         return True
@@ -54,11 +66,25 @@ class Family:
     def language_inputs(self, positions_AT: Tensor, is_image_T: Tensor, features: Tensor | None) -> dict[str, Any]:
         return {"position_ids": positions_AT}
 
+    def token_inputs(self, decoder: Any, ids_T: Tensor, is_image_T: Tensor) -> dict[str, Any]:
+        """What the language model takes from the tokens, besides their embeddings."""
+        return {}
+
+    def no_mask(self, like: Tensor) -> Any:
+        """What stops transformers from building a dense mask."""
+        return dict.fromkeys(self.layer_types) if len(self.layer_types) > 1 else like.new_empty(1, 1, 0, 0)
+
+    def prepare(self, decoder: Any) -> None:
+        """Makes the layers ready for packed rows."""
+
     def join_windows(self, backbone: Any) -> None:
         """Makes each layer of the vision tower attend in one call, where it would make one for each window."""
 
+    def unused(self, backbone: Any) -> list[nn.Module]:
+        return [module for name in self.unused_modules if (module := getattr(backbone, name))]
+
     def vision(self, backbone: Any) -> list[nn.Module]:
-        return [getattr(backbone, name) for name in self.vision_modules]
+        return [module for name in self.vision_modules if (module := getattr(backbone, name))]
 
 
 class TextOnly(Family):
@@ -73,9 +99,6 @@ class TextOnly(Family):
     def decoder(self, backbone: Any) -> Any:
         return backbone
 
-    def limit_images(self, processor: Any, config: Any, min_pixels: int, max_pixels: int) -> dict[str, Any]:
-        return {}
-
     def patches_per_token(self, config: Any) -> int:
         return 0
 
@@ -87,7 +110,7 @@ class SmolVlm(Family):
     language_model = "text_model"
     vision_modules = ("vision_model", "connector")
 
-    def limit_images(self, processor: Any, config: Any, min_pixels: int, max_pixels: int) -> dict[str, Any]:
+    def limit_images(self, processor: Any, config: Any, min_pixels: int | None, max_pixels: int) -> dict[str, Any]:
         cell = config.vision_config.patch_size * config.scale_factor
         cells = max(1, min(config.vision_config.image_size, math.isqrt(max_pixels)) // cell)
         edge = {"longest_edge": cells * cell}
@@ -119,7 +142,8 @@ class QwenVl(Family):
     vision_modules = ("visual",)
     coordinates = "pixels"
 
-    def limit_images(self, processor: Any, config: Any, min_pixels: int, max_pixels: int) -> dict[str, Any]:
+    def limit_images(self, processor: Any, config: Any, min_pixels: int | None, max_pixels: int) -> dict[str, Any]:
+        min_pixels = min_pixels or min(processor.image_processor.size["shortest_edge"], max_pixels)
         size = {"shortest_edge": min_pixels, "longest_edge": max_pixels}
         saved = {k: v for k, v in processor.image_processor.to_dict().items() if not k.endswith("_pixels")}
         processor.image_processor = type(processor.image_processor).from_dict(saved | {"size": size})
@@ -156,13 +180,92 @@ class Qwen3Vl(QwenVl):
         return inputs
 
 
+class Qwen35(QwenVl):
+    coordinates = "thousandths"
+    layer_types = ("full_attention", "linear_attention")
+
+    @property
+    def lora_targets(self) -> str:
+        return rf"model\.language_model({_PROJECTIONS}|{_LINEAR_ATTENTION})"
+
+    def prepare(self, decoder: Any) -> None:
+        follow_layouts(decoder)
+
+
+class Gemma3Text(TextOnly):
+    layer_types = ("full_attention", "sliding_attention")
+
+
+class Gemma3(Family):
+    """Its processor gives every image the same number of tokens, whatever the limits."""
+
+    language_model = "language_model"
+    vision_modules: tuple[str, ...] = ("vision_tower", "multi_modal_projector")
+    layer_types = Gemma3Text.layer_types
+
+    def with_image_tokens(self, processor: Any, text: str) -> str | None:
+        return text.replace(processor.boi_token, processor.full_image_sequence)
+
+    def patches_per_token(self, config: Any) -> int:
+        return int(
+            (config.vision_config.image_size // config.vision_config.patch_size) ** 2 // config.mm_tokens_per_image
+        )
+
+    def image_tokens(self, config: Any, max_pixels: int) -> int:
+        return int(config.mm_tokens_per_image)
+
+    def encode(self, backbone: Any, pixels: dict[str, Tensor]) -> Tensor:
+        features: Tensor = backbone.get_image_features(pixels["pixel_values"]).pooler_output
+        return features
+
+    def prepare(self, decoder: Any) -> None:
+        for layer in decoder.layers:
+            layer.self_attn.sees_whole_images = True
+
+
+class Gemma4(Family):
+    """Its processor scales every image to its own budget of tokens, whatever the limits."""
+
+    language_model = "language_model"
+    vision_modules = ("vision_tower", "embed_vision")
+    unused_modules = ("audio_tower", "embed_audio")
+    layer_types = Gemma3Text.layer_types
+
+    def patches_per_token(self, config: Any) -> int:
+        return int(config.vision_config.pooling_kernel_size**2)
+
+    def image_tokens(self, config: Any, max_pixels: int) -> int:
+        return int(getattr(config, "vision_soft_tokens_per_image", 280))
+
+    def encode(self, backbone: Any, pixels: dict[str, Tensor]) -> Tensor:
+        output = backbone.get_image_features(pixels["pixel_values"], pixels["image_position_ids"])
+        features: Tensor = output.pooler_output[0][None]
+        return features
+
+    def token_inputs(self, decoder: Any, ids_T: Tensor, is_image_T: Tensor) -> dict[str, Any]:
+        if not decoder.hidden_size_per_layer_input:
+            return {}
+        ids_1T = ids_T.masked_fill(is_image_T, decoder.config.pad_token_id)[None]
+        return {"per_layer_inputs": decoder.get_per_layer_inputs(ids_1T, None)}
+
+    def prepare(self, decoder: Any) -> None:
+        two_way = decoder.config.use_bidirectional_attention == "vision"
+        for layer in decoder.layers:
+            layer.self_attn.sees_whole_images = two_way and layer.self_attn.is_sliding
+
+
 FAMILIES: dict[str, Family] = {
     "idefics3": SmolVlm(),
     "smolvlm": SmolVlm(),
     "qwen2_5_vl": QwenVl(),
     "qwen3_vl": Qwen3Vl(),
+    "qwen3_5": Qwen35(),
+    "gemma3": Gemma3(),
+    "gemma4": Gemma4(),
     "llama": TextOnly(),
     "qwen2": TextOnly(),
+    "qwen3": TextOnly(),
+    "gemma3_text": Gemma3Text(),
 }
 
 
@@ -170,12 +273,19 @@ def image_token(config: Any) -> int:
     return int(getattr(config, "image_token_id", NO_IMAGE))
 
 
+def placeholders(config: Any) -> list[int]:
+    """The tokens that stand for media, which no engine samples. Gemma 4 would read each of its own as padding."""
+    others = [config.video_token_id, config.audio_token_id] if config.model_type == "gemma4" else []
+    return [token for token in (image_token(config), *others) if token not in (NO_IMAGE, None)]
+
+
 def auto_class(config: Any) -> Any:
     return AutoModelForCausalLM if image_token(config) == NO_IMAGE else AutoModelForImageTextToText
 
 
 def family_of(config: Any) -> Family | None:
-    """None for a model that must take the plain path. Packed attention has no sliding window."""
-    if "sliding_attention" in (getattr(config.get_text_config(), "layer_types", None) or ()):
+    """None for a model that must take the plain path, as one with a mixture of experts does."""
+    family, text = FAMILIES.get(config.model_type), config.get_text_config()
+    if not family or getattr(text, "enable_moe_block", False):
         return None
-    return FAMILIES.get(config.model_type)
+    return family if set(getattr(text, "layer_types", None) or ()) <= set(family.layer_types) else None

@@ -10,7 +10,14 @@ LOGITS = 2**25
 """The most logits that exist at once."""
 
 
-def log_probs(head: Any, hidden_TD: Tensor, sources_E: Tensor, tokens_E: Tensor, temperature: float) -> Tensor:
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    """Gemma's soft cap."""
+    return (logits / cap).tanh() * cap if cap else logits
+
+
+def log_probs(
+    head: Any, hidden_TD: Tensor, sources_E: Tensor, tokens_E: Tensor, temperature: float, cap: float | None = None
+) -> Tensor:
     """Token e follows position `sources_E[e]`. The head sees each such pair once, and no other position.
 
     Where there are several chunks, a head that is trained computes each again for the gradient. A frozen one need not:
@@ -18,7 +25,7 @@ def log_probs(head: Any, hidden_TD: Tensor, sources_E: Tensor, tokens_E: Tensor,
     """
 
     def scored(hidden_CD: Tensor, tokens_C: Tensor) -> Tensor:
-        logits_CV: Tensor = head(hidden_CD)
+        logits_CV = capped(head(hidden_CD), cap)
         logits_CV = logits_CV if temperature == 1 else logits_CV.float() / temperature
         return logits_CV.log_softmax(-1, dtype=torch.float32).gather(-1, tokens_C[:, None])[:, 0]
 

@@ -24,6 +24,7 @@ class _Lean(nn.Module):
         self._weight = base.weight.detach() if self._four_bit else base.weight.detach().to(dtype)
         self._bias = None if base.bias is None else base.bias.detach().to(dtype)
         self._adapter: tuple[Tensor, Tensor] | None = None
+        self._forward_hooks = layer._forward_hooks  # a head's trained token rows
         if merged:
             self._weight = torch.addmm(self._weight, *(each.T for each in _adapter(layer, dtype)[::-1]))
         if not self._four_bit and _can_rearrange(self._weight):

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, Self
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from ton_pipeline.modeling import four_bit
 from ton_pipeline.modeling.families import Family, auto_class
 from ton_pipeline.modeling.head import LOGITS
+from ton_pipeline.modeling.norms import is_plain
 
 Parts = dict[str, float]
 
@@ -25,22 +27,26 @@ class Tower:
     gated: bool
     """The MLP has a gate, and the norms are RMS norms that work in float32."""
     head_norms: bool = False
+    norms: int = 2
+    recurrent: float = 0
+    """The bytes that a layer with linear attention keeps of one token, beyond those of any other."""
+    recurrent_share: float = 0
 
     def kept(self, width: int, *, trained: bool, fused: bool) -> float:
         """What one layer keeps of one token for the gradient. `trained` is whether its own weights are."""
-        normed = 2 * self.hidden + (self.queries + self.keys) * self.head_norms
+        normed = self.norms * self.hidden + (self.queries + self.keys) * self.head_norms
         norms = normed * (4 + width * trained if self.gated and not fused else width)
         attention = width * (self.hidden + 2 * self.queries + 2 * self.keys)
         return norms + attention + width * (self.hidden + self.intermediate * (4 if self.gated else 2))
 
     def activations(self, tokens: int, width: int, *, trained: bool, checkpointing: bool, fused: bool) -> float:
         """With checkpointing a layer keeps only its input, and one layer at a time is run again."""
-        kept = self.hidden * width if checkpointing else self.kept(width, trained=trained, fused=fused)
-        return tokens * self.layers * kept
+        whole = self.kept(width, trained=trained, fused=fused) + self.recurrent * self.recurrent_share
+        return tokens * self.layers * (self.hidden * width if checkpointing else whole)
 
     def backward(self, tokens: int, width: int, *, trained: bool, checkpointing: bool, fused: bool) -> float:
         """What one layer's backward pass adds: the gradients inside its MLP, and all that it computes again."""
-        again = checkpointing * self.kept(width, trained=trained, fused=fused)
+        again = checkpointing * (self.kept(width, trained=trained, fused=fused) + self.recurrent)
         return tokens * (again + 2 * width * self.intermediate)
 
     def working(self, tokens: int, width: int) -> float:
@@ -49,9 +55,32 @@ class Tower:
 
 
 @dataclass(frozen=True)
+class Cached:
+    """What decoding keeps, in all layers together."""
+
+    keys: int
+    """The width of a token's keys."""
+    states: int
+    """The numbers in a sequence's linear-attention states."""
+
+    @classmethod
+    def of(cls, decoder: Any) -> Self:
+        attending = [layer.self_attn for layer in decoder.layers if hasattr(layer, "self_attn")]
+        recurrent = [layer.linear_attn for layer in decoder.layers if hasattr(layer, "linear_attn")]
+        keys = sum(each.o_proj.in_features // each.num_key_value_groups for each in attending)
+        return cls(
+            keys, sum(each.value_dim * each.head_k_dim + each.conv_dim * each.conv_kernel_size for each in recurrent)
+        )
+
+    def row(self, tokens: int, width: int) -> int:
+        return 2 * self.keys * tokens * width + 4 * self.states
+
+
+@dataclass(frozen=True)
 class Shape:
     text: Tower
     vision: Tower
+    cached: Cached
     vocabulary: int
     patches_per_token: int
     parameters: int
@@ -60,24 +89,36 @@ class Shape:
     """Of all the language model's layers."""
     lora_parameters: int
     """For each unit of rank."""
+    vision_lora_parameters: int
+    unused_parameters: int
+    plain_norms: bool
+    """Its norms can be fused."""
 
     @classmethod
     def of(cls, config: Any, family: Family) -> Self:
         with torch.device("meta"):
             model = auto_class(config).from_config(config)
-        layers = family.decoder(model.model).layers
-        text, attention = config.get_text_config(), layers[0].self_attn
-        widths = attention.q_proj.out_features, attention.k_proj.out_features
+        decoder, towers = family.decoder(model.model), family.vision(model.model)
+        layers, text = decoder.layers, config.get_text_config()
         adapted = (module for name, module in model.named_modules() if re.fullmatch(family.lora_targets, name))
         return cls(
-            Tower(len(layers), text.hidden_size, text.intermediate_size, *widths, True, hasattr(attention, "q_norm")),
-            _vision_tower(config, family.vision(model.model)),
+            _text_tower(layers, text.hidden_size),
+            _vision_tower(config, towers),
+            Cached.of(decoder),
             text.vocab_size,
             family.patches_per_token(config),
             _count(model),
-            sum(map(_count, family.vision(model.model))),
+            sum(map(_count, towers)),
             _count(layers),
             sum(module.in_features + module.out_features for module in adapted),
+            sum(
+                sum(each.weight.shape)
+                for tower in towers
+                for each in tower.modules()
+                if isinstance(each, torch.nn.Linear)
+            ),
+            sum(map(_count, family.unused(model.model))),
+            is_plain(decoder.norm),
         )
 
     def weights(self, width: int, *, in_four_bits: bool = False) -> float:
@@ -85,7 +126,31 @@ class Shape:
 
     def cache(self, tokens: int, width: int) -> float:
         """The keys and values of that many tokens."""
-        return tokens * 2 * self.text.layers * self.text.keys * width
+        return tokens * 2 * self.cached.keys * width
+
+
+def _text_tower(layers: Any, hidden: int) -> Tower:
+    """Where layers differ, it has their mean widths."""
+    attending = [layer.self_attn for layer in layers if hasattr(layer, "self_attn")]
+    recurrent = [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]
+    return Tower(
+        len(layers),
+        hidden,
+        round(fmean(layer.mlp.down_proj.in_features for layer in layers)),
+        round(fmean(each.o_proj.in_features for each in attending)),
+        round(fmean(each.o_proj.in_features / each.num_key_value_groups for each in attending)),
+        gated=True,
+        head_norms=hasattr(attending[0], "q_norm"),
+        norms=sum(name.endswith("norm") for name, _ in layers[0].named_children()),
+        recurrent=max(map(_delta_rule_bytes, recurrent), default=0),
+        recurrent_share=len(recurrent) / len(layers),
+    )
+
+
+def _delta_rule_bytes(layer: Any) -> float:
+    """transformers computes it in float32, in chunks of 64 tokens. The counts of copies are fitted to measurements."""
+    head = 10 * layer.head_k_dim + 4 * layer.head_v_dim + 5 * 64 + layer.head_k_dim * layer.head_v_dim / 64
+    return float(4 * (layer.num_v_heads * head + 2 * layer.conv_dim))
 
 
 def _vision_tower(config: Any, modules: list[torch.nn.Module]) -> Tower:
@@ -117,8 +182,8 @@ class Training:
     four_bit: bool = False
 
     def trained(self, shape: Shape) -> int:
-        whole = shape.parameters - (0 if self.vision else shape.vision_parameters)
-        return self.rank * shape.lora_parameters or whole
+        whole = shape.parameters - shape.unused_parameters - (0 if self.vision else shape.vision_parameters)
+        return self.rank * (shape.lora_parameters + self.vision * shape.vision_lora_parameters) or whole
 
 
 @dataclass(frozen=True)
@@ -156,7 +221,8 @@ def resident(shape: Shape, training: Training) -> Parts:
 def training_step(shape: Shape, training: Training, batch: MicroBatch) -> Parts:
     """The peak of a step: early in a backward pass, while the gradients of an earlier micro-batch are there."""
     width = training.width
-    options = {"trained": not training.rank, "checkpointing": training.checkpointing, "fused": training.fused}
+    fused = training.fused and shape.plain_norms
+    options = {"trained": not training.rank, "checkpointing": training.checkpointing, "fused": fused}
     gradients = training.trained(shape) * (4 if training.rank else width)
     parts = resident(shape, training) | {"gradients": gradients / (training.devices if training.sharded else 1)}
     if training.sharded:  # all outside the layers is one unit, and a layer is fetched while another runs
@@ -182,7 +248,7 @@ def training_step(shape: Shape, training: Training, batch: MicroBatch) -> Parts:
 def decoding(shape: Shape, width: int, batch: MicroBatch) -> Parts:
     """Beside the weights, for the embedded engine. Its cache has a row for each completion, as long as the longest."""
     rows = batch.prompts * len(batch.completions)
-    cache = shape.cache(rows * (batch.prompt_tokens + max(batch.completions)), width)
+    cache = rows * shape.cached.row(batch.prompt_tokens + max(batch.completions), width)
     prefill = shape.text.working(batch.prompts * batch.prompt_tokens, width)
     encoding = shape.vision.working(batch.image_tokens * shape.patches_per_token, width)
     # While the cache grows, the old one and the new one exist together.

@@ -1,16 +1,24 @@
 """RMS norms as one kernel. transformers spells them out in eight, and keeps float32 copies for the gradient."""
 
 import functools
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+_PLAIN = re.compile(r"(Llama|Qwen2|Qwen2_5_VL|Qwen3|Qwen3VLText)RMSNorm")
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """It computes w x / sqrt(mean(x²) + ε). Gemma's and Qwen3.5's norms differ."""
+    return bool(_PLAIN.fullmatch(type(layer).__name__))
+
 
 def fuse_norms(model: nn.Module) -> None:
-    """For the norms that compute w x / sqrt(mean(x²) + ε), as Llama's and Qwen's do. Their weights stay as they are."""
+    """Their weights stay as they are."""
     for layer in model.modules():
-        if type(layer).__name__.endswith("RMSNorm") and hasattr(layer, "variance_epsilon"):
+        if is_plain(layer):
             vars(layer).update(forward=functools.partial(_forward, layer))
 
 

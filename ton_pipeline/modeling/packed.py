@@ -45,7 +45,9 @@ class PackedModel:
         """Whether a call costs more than its arithmetic, as on a GPU."""
         self.backbone = model.model
         self.language_model = family.decoder(self.backbone)
+        self.logit_cap: float | None = getattr(self.language_model.config, "final_logit_softcapping", None)
         model.set_attn_implementation(attention.NAME)
+        family.prepare(self.language_model)
         if model.device.type == "cpu" and onednn_is_faster():
             use_onednn(model)
         if model.device.type == "cuda":
@@ -80,7 +82,7 @@ class PackedModel:
         sources = [path[len(prompt.ids) - 1 :] for path, (prompt, _) in zip(pack.paths, rows, strict=True)]
         sources_E = torch.cat(sources).to(self.device)
         tokens_E = torch.tensor([token for _, completion in rows for token in completion], device=self.device)
-        asked = sources_E, tokens_E, temperature
+        asked = sources_E, tokens_E, temperature, self.logit_cap
         log_probs_E: Tensor = wrapped(packed=lambda: head.log_probs(self.model.lm_head, self.hidden(pack), *asked))
         return list(log_probs_E.split([len(completion) for _, completion in rows]))
 
@@ -100,10 +102,11 @@ class PackedModel:
             embeds_TD = embeds_TD.masked_scatter(is_image_T[:, None], features[0])
         output = self.language_model(
             inputs_embeds=embeds_TD[None],
-            attention_mask=embeds_TD.new_empty(1, 1, 0, 0),  # any 4D mask stops transformers from building a dense one
+            attention_mask=self.family.no_mask(embeds_TD),
             use_cache=False,
             layout=layout,
             **self.family.language_inputs(positions_AT, is_image_T, features),
+            **self.family.token_inputs(self.language_model, ids_T, is_image_T),
         )
         hidden_TD: Tensor = output.last_hidden_state[0]
         return hidden_TD

@@ -65,5 +65,5 @@ def pack_rows(
             images += prompt.images if min(new) < 0 else ()
             ids += (image_id if token < 0 else token for token in new)
             branches.append(Branch(path, len(new)))
-    ids_T, positions_AT = torch.tensor(ids, device=device), torch.cat(places, dim=1).to(device)
-    return Pack(ids_T, positions_AT, images, TreeLayout(branches, device, kernel), paths)
+    ids_T, positions_AT = torch.tensor(ids), torch.cat(places, dim=1).to(device)
+    return Pack(ids_T.to(device), positions_AT, images, TreeLayout(branches, ids_T == image_id, device, kernel), paths)

@@ -8,7 +8,6 @@ from typing import TypeVar
 import psutil
 
 from ton_pipeline.answers.prompts import template
-from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.engines.loading import ModelSource
 from ton_pipeline.engines.opening import RequestLimits, open_engine
 from ton_pipeline.errors import TonError
@@ -25,6 +24,7 @@ from ton_pipeline.runtime.params import Params
 from ton_pipeline.runtime.plan import Node
 from ton_pipeline.runtime.store.pins import pin
 from ton_pipeline.stages.common.context import training_prompts
+from ton_pipeline.stages.common.model import scorer_of
 from ton_pipeline.stages.dataset.examples import read_examples, subject_of
 from ton_pipeline.stages.predictions.stage import PredictionsParams
 from ton_pipeline.stages.scores.stage import ScoresParams
@@ -55,7 +55,7 @@ def probe(project: Project, nodes: list[Node], size: int, scratch: Path, report:
 
     asked, written, thought_seconds = list[tuple[Answered, Lesson]](), dict[str, str](), 0.0
     with open_engine(source, nodes[-1].placement, "base", RequestLimits.of(prompts.values(), room)) as engine:
-        asker = Asker(source, engine, Scorer(project, scoring.scoring.tolerance), max_tokens)
+        asker = Asker(source, engine, scorer_of(source, scoring.scoring), max_tokens)
         if thoughts and not taught and (lacking := [example for example in sample if not example.thought]):
             report(Event("reverse thinking", 0, len(lacking)))
             since, shard = time.monotonic(), SHARD[str(source.engine)]

@@ -1,6 +1,7 @@
 """The base model answers a sample of the training rows, with and without thinking.
 
 It does not know the tags yet, so it is asked in plain words. Both ways end with the same cue for the answer.
+A model that already thinks is forced each way in its own think block.
 """
 
 import functools
@@ -8,7 +9,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ton_pipeline.answers.completion import SKIP, write_completion
+from ton_pipeline.answers.completion import SKIP, thought_so_far
 from ton_pipeline.answers.prompts import Template, conclusion_prompt, direct_prompt, step_by_step_prompt, template
 from ton_pipeline.answers.scoring import Scorer, answer_in_frame
 from ton_pipeline.engines.loading import ModelSource
@@ -16,9 +17,10 @@ from ton_pipeline.engines.prompter import Prompter
 from ton_pipeline.example import Example
 from ton_pipeline.modeling.sequences import Engine, Ids, Prompt, Request
 from ton_pipeline.probe.forecast import Answered, Way
+from ton_pipeline.stages.common.completing import predict
 from ton_pipeline.stages.common.context import answer_tokens
 from ton_pipeline.stages.thoughts.keys import Thoughts
-from ton_pipeline.stages.thoughts.run import reverse_think
+from ton_pipeline.stages.thoughts.run import write_thoughts
 
 OPENING, CUE = "First,", "Answer:"
 """Forced starts of a thought and of an answer. Without them a small model mixes the two up."""
@@ -46,6 +48,8 @@ class Asker:
         self, examples: Sequence[Example], reversed_thoughts: dict[str, str], wording: Template
     ) -> list[tuple[Answered, Lesson]]:
         prompter = self.source.prompter
+        if prompter.native:
+            return self._ask_natively(examples, wording)
         direct = self._answers(examples, [direct_prompt] * len(examples))
         prompts = [prompter.prompt(example, step_by_step_prompt) for example in examples]
         thoughts = [OPENING + text for text in self._continue(prompts, OPENING, self.max_tokens)]
@@ -62,11 +66,26 @@ class Asker:
             results.append((Answered(example, len(lesson.prompt.ids), *ways), lesson))
         return results
 
+    def _ask_natively(self, examples: Sequence[Example], wording: Template) -> list[tuple[Answered, Lesson]]:
+        prompter, since, results = self.source.prompter, time.monotonic(), []
+        asked = [dict.fromkeys(("think", "skip"), prompter.prompt(example, wording)) for example in examples]
+        for example, reply in zip(examples, predict(self.engine, prompter, asked, self.max_tokens), strict=True):
+            thought = example.thought or prompter.control.sub("", thought_so_far(reply["think"]["completion"]))
+            lesson, ways = _lesson(prompter, example, thought, wording), []
+            for mode, taught in (("think", lesson.think), ("skip", lesson.skip)):
+                text, tokens = reply[mode]["completion"], reply[mode]["completion_tokens"]
+                _, match = self.scorer.score(example.kind, text, example.answer, lesson.prompt.frame, example.question)
+                ways.append(Way(match.correct, tokens, len(taught)))
+                self.generated += tokens
+            results.append((Answered(example, len(lesson.prompt.ids), *ways), lesson))
+        self.seconds += time.monotonic() - since
+        return results
+
     def reverse_think(self, examples: Sequence[Example], settings: Thoughts) -> dict[str, str]:
         """The usable thoughts, by example."""
         prompter, wording = self.source.prompter, template(self.source.project, settings.template)
         tasks = [(example, prompter.prompt(example, wording)) for example in examples]
-        records = reverse_think(self.engine, prompter, tasks, settings, self.scorer if settings.verify else None)
+        records = write_thoughts(self.engine, prompter, tasks, settings, self.scorer)
         return {e.example_id: r["thought"] for e, r in zip(examples, records, strict=True) if not r["fault"]}
 
     def _answers(self, examples: Sequence[Example], wordings: Sequence[Template]) -> list[tuple[bool, int]]:
@@ -95,4 +114,4 @@ class Asker:
 def _lesson(prompter: Prompter, example: Example, thought: str, wording: Template) -> Lesson:
     prompt = prompter.prompt(example, wording)
     answer = answer_in_frame(example.kind, example.answer, prompt.frame)
-    return Lesson(prompt, *(prompter.target(write_completion(each, answer)) for each in (thought.strip(), SKIP)))
+    return Lesson(prompt, *(prompter.target(prompter.completion(each, answer)) for each in (thought.strip(), SKIP)))

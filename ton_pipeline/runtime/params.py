@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypedDict, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
-from ton_pipeline.runtime.experiment.section import MEMORY_ONLY, Section
+from ton_pipeline.runtime.experiment.section import MEMORY_ONLY, Section, unset
 from ton_pipeline.runtime.experiment.settings import Coordinates, Image, Prompt
 from ton_pipeline.runtime.store.pins import RepoType
 
@@ -42,7 +42,14 @@ class Params(BaseModel):
 
 
 class PointFormat(Section):
+    """The keys under `prompt` that hold whatever the wording."""
+
     coordinates: Coordinates
+    system: str | None = Field(default=None, exclude_if=unset)
+
+    @classmethod
+    def of(cls, prompt: Prompt) -> Self:
+        return cls(coordinates=prompt.coordinates, system=prompt.system)
 
 
 class ModelFields(TypedDict):

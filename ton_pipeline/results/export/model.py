@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from ton_pipeline.answers.completion import read_completion
+from ton_pipeline.answers import scoring
 from ton_pipeline.engines.loading import device
 from ton_pipeline.engines.plain import PlainEngine
-from ton_pipeline.engines.prompter import Prompter
 from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.example import Example
 from ton_pipeline.modeling.decoding import EmbeddedEngine
@@ -37,9 +36,7 @@ class Model:
 
     def __init__(self, folder: str | PathLike[str], *, trust_remote_code: bool = False) -> None:
         self._settings = settings = ExportSettings.read(Path(folder))
-        self._prompter = prompter = Prompter(
-            Path(folder), settings.image, settings.coordinates, remote_code=trust_remote_code
-        )
+        self._prompter = prompter = settings.prompter(Path(folder), remote_code=trust_remote_code)
         model = auto_class(prompter.config).from_pretrained(folder, dtype="auto", trust_remote_code=trust_remote_code)
         model.to(device()).eval().requires_grad_(False)
         self._engine: Engine = PlainEngine(model, prompter)
@@ -113,7 +110,7 @@ class Model:
                     results[index] = str(error).removesuffix(".")
             generated = self._generate([prompt for prompt, _ in asked.values()], mode, threshold) if asked else []
         for (index, (prompt, own_kind)), (generation, p_skip) in zip(asked.items(), generated, strict=True):
-            read = read_completion(self._prompter.decode(generation.ids), actions=own_kind == "action")
+            read = scoring.read(self._prompter.decode(generation.ids), own_kind, native=self._settings.native)
             answer, thought = read.text.strip() if read.bare else read.answer, read.thought and read.thought.strip()
             results[index] = Reply(answer, thought, read.skipped, p_skip, read.text, len(generation.ids), prompt.frame)
         return [results[index] for index in range(len(questions))]

@@ -36,7 +36,7 @@ def server_for(folder: Path, engine: str, port: int, vllm_python: Path | None, *
         folder = _with_templates(folder, settings, trust)
     flags = [f"--host={HOST}", f"--port={port}", *["--trust-remote-code"] * trust]
     if engine == "vllm" or (engine == "auto" and (vllm_python or machine.best_engine() == "vllm")):
-        prompter = _prompter(folder, settings, trust)
+        prompter = settings.prompter(folder, remote_code=trust)
         if not prompter.family or prompter.family.suits_vllm(prompter.config, settings.image.max_pixels):
             return _vllm(folder, prompter, vllm_python, flags)
         if engine == "vllm":
@@ -46,13 +46,6 @@ def server_for(folder: Path, engine: str, port: int, vllm_python: Path | None, *
             )
     command = [sys.executable, "-P", "-m", "transformers.cli.transformers", "serve", folder.name, *flags]
     return Server("transformers", folder.name, folder.parent, command)
-
-
-def _prompter(folder: Path, settings: ExportSettings, trust: bool) -> "Prompter":
-    """It takes seconds to import, which the server will spend again."""
-    from ton_pipeline.engines.prompter import Prompter
-
-    return Prompter(folder, settings.image, settings.coordinates, remote_code=trust)
 
 
 def _vllm(folder: Path, prompter: "Prompter", vllm_python: Path | None, flags: list[str]) -> Server:
@@ -78,7 +71,7 @@ def _with_templates(folder: Path, settings: ExportSettings, trust: bool) -> Path
 
     view = Path(tempfile.mkdtemp(prefix="ton-serve-"), folder.name)
     frame = {"unit": (1.0, 1.0), "thousandths": (1000.0, 1000.0)}.get(settings.coordinates)
-    save_processor(_prompter(folder, settings, trust), settings.model_copy(update={"frame": frame}), view)
+    save_processor(settings.prompter(folder, remote_code=trust), settings.model_copy(update={"frame": frame}), view)
     for file in folder.iterdir():
         if not (view / file.name).exists():
             (view / file.name).symlink_to(file)

@@ -1,7 +1,7 @@
 """`ton.json`: what an export needs besides its weights and processor, to answer as it was evaluated."""
 
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from pydantic import BaseModel
 
@@ -12,6 +12,9 @@ from ton_pipeline.results.export.kinds import Cues, likeliest
 from ton_pipeline.runtime.experiment.settings import Image
 from ton_pipeline.runtime.store.files import read_json
 from ton_pipeline.stages.dataset.records import LABELS
+
+if TYPE_CHECKING:
+    from ton_pipeline.engines.prompter import Prompter
 
 FILE, FORMAT = "ton.json", 2
 """Format 1 has the base model's chat template, and format 2 one that adds the instruction."""
@@ -31,6 +34,9 @@ class ExportSettings(BaseModel):
     """The line that listed the possible answers under every training question, if there was one."""
     needs_image: bool = True
     """Every training example had one."""
+    system: str | None = None
+    native: bool = False
+    """The model thinks in the block that its own template knows, and replies without answer tags."""
     coordinates: str
     frame: Frame | None = None
     """The width and height in whose units points are written, if that is the same for every example."""
@@ -51,6 +57,19 @@ class ExportSettings(BaseModel):
         if content["format"] > FORMAT:
             raise TonError(f"{folder} is an export of format {content['format']}. Upgrade ton-pipeline to read it.")
         return cls.model_validate(content)
+
+    def prompter(self, folder: Path, *, remote_code: bool) -> "Prompter":
+        """It takes seconds to import."""
+        from ton_pipeline.engines.prompter import Prompter
+
+        return Prompter(
+            folder,
+            self.image,
+            self.coordinates,
+            remote_code=remote_code,
+            system=self.system,
+            taught_tags=not self.native,
+        )
 
     @property
     def prompt_of(self) -> dict[str, str]:

@@ -66,6 +66,7 @@ def export(inventory: Inventory, predictions: Node, folder: Path) -> float:
         settings=settings,
         misjudged=misjudged,
         sees=prompter.sees,
+        block=prompter.block,
         image_options=json.dumps(prompter.image_options),
         suits_vllm=not prompter.family or prompter.family.suits_vllm(prompter.config, settings.image.max_pixels),
     )
@@ -96,12 +97,10 @@ def _settings(
     stored_pixels: int,
     threshold: float | None,
 ) -> ExportSettings:
-    forcing = source.prompter.forcing
+    forcing, wording = source.prompter.forcing, source.prompter.wording(wording_of(job))
     training = [example for example in examples if example.split == "train"] or examples
     kinds = [kind for kind, _ in Counter(example.kind for example in training).most_common()]
-    prompts = {
-        kind: _prompt(wording_of(job), [example for example in examples if example.kind == kind]) for kind in kinds
-    }
+    prompts = {kind: _prompt(wording, [example for example in examples if example.kind == kind]) for kind in kinds}
     questions = {example.question for example in training}
     labels = {"".join(question.rpartition(LABELS)[1:]) if LABELS in question else "" for question in questions}
     frames = {source.prompter.prompt(example, wording_of(job)).frame for example in training if example.kind in SPATIAL}
@@ -113,13 +112,15 @@ def _settings(
         question=min(questions) if len(questions) == 1 else "",
         labels=min(labels) if len(labels) == 1 else "",
         needs_image=all(example.images for example in training),
+        system=source.prompter.system,
+        native=source.prompter.native,
         coordinates=source.prompter.coordinates,
         frame=min(frames) if len(frames) == 1 else None,
         image=job.params.image,
         stored_pixels=stored_pixels,
         max_tokens=job.params.evaluate.max_tokens,
         threshold=threshold,
-        opening_ids=list(forcing.opening),
+        opening_ids=list(forcing.thinking),
         blank_ids=list(forcing.blank),
         skip_ids=list(forcing.skip),
         decision=(forcing.decision.start, forcing.decision.stop),

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ton_pipeline.runtime.experiment.section import Count, Positive, Section, named
+from ton_pipeline.runtime.experiment.section import Count, Positive, Section, named, unset
 
 Precision = Literal["auto", "float32", "bfloat16"]
 Coordinates = Literal["auto", "unit", "pixels", "thousandths"]
@@ -13,9 +13,9 @@ EngineName = Literal["auto", "vllm", "server", "transformers"]
 
 class Image(Section):
     min_pixels: Count = 3136
-    """Qwen models enlarge a smaller image to this area."""
+    """Qwen models enlarge a smaller image to this area. At the default, each keeps its own minimum."""
     max_pixels: Annotated[int, Field(ge=4096)] = 501760
-    """The largest area that the model sees. SmolVLM takes a square: 65536 is 256 px, 262144 and up 512 px."""
+    """The largest area that a model but Gemma sees. SmolVLM takes a square: 65536 is 256 px, 262144 and up 512 px."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -29,6 +29,8 @@ class Prompt(Section):
     """`think` asks for a thought and an answer. `hybrid` also invites the model to skip easy questions."""
     coordinates: Coordinates = "auto"
     """How the model writes points. `auto` is what its family was trained on."""
+    system: Annotated[str, Field(pattern=r"\S")] | None = Field(default=None, exclude_if=unset)
+    """A system prompt, for training, evaluation and the export."""
 
 
 class Report(Section):

@@ -1,6 +1,6 @@
 """Writes the choice into one neuron of a model's last MLP, so that plain greedy decoding follows it.
 
-A neuron adds silu(g·x) (u·x) d to the hidden state, where x is the MLP's input. The layer's least used one is replaced:
+A neuron adds act(g·x) (u·x) d to the hidden state, where x is the MLP's input. The layer's least used one is replaced:
 
     g opens at the deciding position and nowhere else,
     u gives the change of margin that a prompt needs, and
@@ -13,17 +13,19 @@ first token less the highest other logit. Shapes: N prompts, T other positions, 
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ton_pipeline.modeling.packed import PackedModel
+from ton_pipeline.modeling.last_layer import LastLayer
 from ton_pipeline.runtime.store.files import read_json, write_json
 
 OPEN, SHUT = 16.0, -32.0
 """The gate's input at the deciding position, and the most that it is elsewhere."""
 GATE_RIDGE, GATE_ROUNDS = 1e-4, 20
+RESCALINGS = 3
 RIDGE = 0.1
 """Of the fit of u, against the variance of the features."""
 STARTS, CHUNK = 4, 512
@@ -33,13 +35,11 @@ WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 class Neuron:
     @torch.no_grad()
-    def __init__(self, model: PackedModel, skip: int, deciding_NH: Tensor, elsewhere_TH: Tensor) -> None:
+    def __init__(self, last: LastLayer, skip: int, deciding_NH: Tensor, elsewhere_TH: Tensor) -> None:
         """`skip` is a skip's first token. The tensors are hidden states before the last MLP."""
-        self._layer, self._norm = model.language_model.layers[-1], model.language_model.norm
-        self._head, self._skip, self._deciding_NH = model.model.get_output_embeddings(), skip, deciding_NH
-        self._number = len(model.language_model.layers) - 1
-        mlp, inputs = self._layer.mlp, self._layer.post_attention_layernorm
-        input_NH, input_TH = inputs(deciding_NH), inputs(elsewhere_TH)
+        self._last, self._skip, self._deciding_NH = last, skip, deciding_NH
+        self._head, self._logits = last.head, last.logits
+        mlp, input_NH, input_TH = last.mlp, last.before(deciding_NH), last.before(elsewhere_TH)
         use_I = sum(
             (mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)).float().square().sum(0)
             for x in torch.cat([input_NH, input_TH]).split(CHUNK)
@@ -51,9 +51,7 @@ class Neuron:
         self._gate_H = _gate(input_NH.double(), input_TH.double())
         self._down_H = self._direction()
         self._margin_N = self.margins()
-        # The final norm divides what is written by the size of the hidden state.
-        size_N1 = self._output(deciding_NH).double().square().mean(-1, keepdim=True).sqrt()
-        features_NH = torch.nn.functional.silu(input_NH.double() @ self._gate_H)[:, None] * input_NH / size_N1
+        features_NH = mlp.act_fn(input_NH.double() @ self._gate_H)[:, None] * input_NH / last.divisor(deciding_NH)
         variance_H = features_NH.var(0) + 1e-6 * features_NH.square().mean()
         self._whitened_NH = features_NH / (variance_H + 0.01 * variance_H.mean()) / features_NH.shape[1]
         self._kernel_NN = (self._whitened_NH @ features_NH.T).cpu()
@@ -66,9 +64,13 @@ class Neuron:
     @torch.no_grad()
     def write(self, target_N: Tensor) -> None:
         dual_N = torch.linalg.solve(_ridged(self._kernel_NN), target_N - self._margin_N)
-        up_H = dual_N.to(self._whitened_NH) @ self._whitened_NH
+        up_H, meant_N = dual_N.to(self._whitened_NH) @ self._whitened_NH, self._kernel_NN @ dual_N
         for weight, value in zip(self._weights().values(), (self._gate_H, up_H, self._down_H), strict=True):
             weight.copy_(value)
+        # A norm after the MLP shrinks what the neuron writes, and more so the more it writes.
+        for _ in range(RESCALINGS if self._last.after else 0):
+            reached = (self.margins() - self._margin_N) @ meant_N / (meant_N @ meant_N).clamp(min=1e-12)
+            self._weights()["up_proj"].div_(float(reached.clamp(0.5, 2)))
 
     @torch.no_grad()
     def margins(self) -> Tensor:
@@ -89,7 +91,7 @@ class Neuron:
             tokens.append(torch.cat([self._logits(part).argmax(-1) for part in hidden_TH.split(CHUNK)]))
         return float((tokens[0] == tokens[1]).double().mean())
 
-    def extend_adapter(self, before: Path, folder: Path) -> None:
+    def extend_adapter(self, model: Any, before: Path, folder: Path) -> None:
         """Copies the adapter that was merged into the model, with one more rank, which holds the neuron's change."""
         shutil.copytree(before, folder)
         weights, config = load_file(folder / WEIGHTS), read_json(folder / CONFIG)
@@ -97,10 +99,11 @@ class Neuron:
         changes = {
             name: (weight.float() - self._before[name]).cpu() / scale for name, weight in self._weights().items()
         }
+        mlp = next(name for name, module in model.named_modules() if module is self._last.mlp)
         for key, weight in weights.items():
             is_a = "lora_A" in key
             added = weight.new_zeros(weight.shape[is_a])
-            for name in (name for name in changes if f".layers.{self._number}.mlp.{name}." in key):
+            for name in (name for name in changes if f".{mlp}.{name}." in key):
                 if is_a == (name == "down_proj"):
                     added[self._index] = 1
                 else:
@@ -111,21 +114,13 @@ class Neuron:
 
     def _weights(self) -> dict[str, Tensor]:
         """Views of g, u and d."""
-        mlp, index = self._layer.mlp, self._index
+        mlp, index = self._last.mlp, self._index
         rows = {name: getattr(mlp, name).weight[index] for name in ("gate_proj", "up_proj")}
         return rows | {"down_proj": mlp.down_proj.weight[:, index]}
 
-    def _output(self, hidden_BH: Tensor) -> Tensor:
-        output_BH: Tensor = hidden_BH + self._layer.mlp(self._layer.post_attention_layernorm(hidden_BH))
-        return output_BH
-
-    def _logits(self, hidden_BH: Tensor) -> Tensor:
-        logits_BV: Tensor = self._head(self._norm(self._output(hidden_BH))).float()
-        return logits_BV
-
     def _direction(self) -> Tensor:
         """The d that adds 1 to the skip's logit, 0 to those of likely tokens, and as little as it can to all others."""
-        scale_H = self._norm(torch.ones_like(self._deciding_NH[0])).double()
+        scale_H = self._last.scale(torch.ones_like(self._deciding_NH[0]))
         likely = [self._logits(part).topk(STARTS).indices for part in self._deciding_NH.split(CHUNK)]
         tokens, counts = torch.cat(likely).unique(return_counts=True)
         kept = [token for token in tokens[counts.argsort(descending=True, stable=True)].tolist() if token != self._skip]

@@ -32,7 +32,7 @@ def run(job: Job[ChoiceParams]) -> Metrics:
     examples = {example.example_id: example for example in read_examples(job.project, job.inputs["dataset"])}
     gains, prompter = GAINS.read(job.inputs["gains"]), source.prompter
     prompts = [prompter.prompt(examples[row["example_id"]], wording) for row in gains]
-    model, opening = source.packed(source.load("grpo").eval().requires_grad_(False), "grpo"), prompter.forcing.opening
+    model, opening = source.runnable(source.load("grpo").eval().requires_grad_(False), "grpo"), prompter.forcing.opening
 
     def others(sample: list[int], *, with_prompts: bool) -> Tensor:
         rows = [row for n in sample for row in _rows(prompter, prompts[n], gains[n])]
@@ -43,7 +43,7 @@ def run(job: Job[ChoiceParams]) -> Metrics:
     checked = sample[:: 1 + COMPLETED // CHECKED]
     shut_TH = others([n for n in sample if n not in checked], with_prompts=True)
     checked_TH = others(checked, with_prompts=False)
-    neuron = Neuron(model, prompter.forcing.skip[len(opening)], deciding.hidden_NH, shut_TH)
+    neuron = Neuron(states.last_layer(model, opening), prompter.forcing.skip[len(opening)], deciding.hidden_NH, shut_TH)
 
     numbers: dict[object, int] = {}
     image_N = torch.tensor([numbers.setdefault(subject_of(examples[row["example_id"]]), len(numbers)) for row in gains])
@@ -57,11 +57,11 @@ def run(job: Job[ChoiceParams]) -> Metrics:
             "other tokens. It may do less well than this stage's metrics say, so go by the evaluation."
         )
     if is_adapter(source.saved("grpo")):
-        neuron.extend_adapter(source.saved("grpo"), job.out / "model")
+        neuron.extend_adapter(model.model, source.saved("grpo"), job.out / "model")
     else:
         model.model.save_pretrained(job.out / "model")
         prompter.processor.save_pretrained(job.out / "model")
-    return {**metrics, "agreement": agreement, "unchanged_tokens": unchanged}
+    return {**metrics, "agreement": agreement, "unchanged_tokens": unchanged, **source.block_metric}
 
 
 def _rows(prompter: Prompter, prompt: Prompt, gain: Record) -> list[Row]:
@@ -69,9 +69,8 @@ def _rows(prompter: Prompter, prompt: Prompt, gain: Record) -> list[Row]:
     rows = []
     for mode in MODES:
         forced = prompter.forcing.steer(mode)[0]
-        rows.append(
-            (prompt, forced + prompter.encode(gain[f"{mode}_completion"].removeprefix(prompter.decode(forced))))
-        )
+        rest = gain[f"{mode}_completion"].removeprefix(prompter.decode(forced))
+        rows.append((prompt, forced + prompter.encode(prompter.block.with_own_tags(rest))))
     return rows
 
 

@@ -26,9 +26,12 @@ class ModelCheck(DataCheck):
     fast_only: str | None = None
     """A key that needs the fast path."""
     method: str | None = None
+    fits_choice: bool = False
 
     @classmethod
-    def of_training(cls, scope: Scope, max_tokens: int | None = None, fast_only: str | None = None) -> Self:
+    def of_training(
+        cls, scope: Scope, max_tokens: int | None = None, fast_only: str | None = None, *, fits_choice: bool = False
+    ) -> Self:
         sharded = scope.keys(Placement).execution.strategy == "fsdp"
         return cls(
             **scope.model(),
@@ -36,6 +39,7 @@ class ModelCheck(DataCheck):
             training_tokens=max_tokens,
             fast_only=fast_only or ("execution.strategy" if sharded else None),
             method=scope.keys(SftKeys).tuning.method,
+            fits_choice=fits_choice,
         )
 
     def run(self, job: Job[Any]) -> None:

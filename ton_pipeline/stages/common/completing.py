@@ -26,13 +26,19 @@ def prompt_key(prompt: Prompt) -> str:
     return digest([image.stem for image in prompt.images], prompt.text, prompt.frame)
 
 
-def predict(engine: Engine, prompter: Prompter, batch: Sequence[Prompts], max_tokens: int) -> list[dict[str, Record]]:
-    """Every mode of every example in one call, so that they share what they can."""
+def predict(
+    engine: Engine, prompter: Prompter, batch: Sequence[Prompts], max_tokens: int, *, untrained: bool = False
+) -> list[dict[str, Record]]:
+    """Every mode of every example in one call, so that they share what they can.
+
+    An `untrained` model answers as its users know it, so its mode `auto` starts with what its template would write.
+    """
+    prefill = prompter.encode(prompter.block.prefill) if untrained else ()
     forcing = prompter.forcing
     requests = {}
     for index, prompts in enumerate(batch):
         for mode, prompt in prompts.items():
-            requests[index, mode] = Request(prompt, 0, *forcing.steer(mode))
+            requests[index, mode] = Request(prompt, 0, *((prefill, ()) if mode == "auto" else forcing.steer(mode)))
             if mode != "direct":  # the forced skip gives `p_skip`, whether or not it is a mode to keep
                 requests.setdefault((index, "skip"), Request(prompt, 0, forcing.skip))
     generations = dict(zip(requests, engine.generate(list(requests.values()), max_tokens, 0), strict=True))
@@ -78,4 +84,4 @@ def complete(
 def _predictor(job: Job[ModelParams], checkpoint: str, limits: RequestLimits, max_tokens: int) -> Iterator[Compute]:
     source = model_of(job.quiet())
     with open_engine(source, job.placement, checkpoint, limits) as engine:
-        yield lambda batch: predict(engine, source.prompter, batch, max_tokens)
+        yield lambda batch: predict(engine, source.prompter, batch, max_tokens, untrained=checkpoint == "base")

@@ -10,6 +10,7 @@ from ton_pipeline.engines.loading import ModelSource
 from ton_pipeline.engines.prompter import Prompter
 from ton_pipeline.errors import TonError
 from ton_pipeline.example import Example
+from ton_pipeline.modeling.last_layer import has_gated_mlp
 from ton_pipeline.modeling.sequences import Prompt
 from ton_pipeline.runtime.job import Job
 from ton_pipeline.stages.common.checks import ModelCheck
@@ -24,6 +25,11 @@ def refuse_what_cannot_work(check: ModelCheck, job: Job[Any]) -> None:
     prompter = source.prompter
     if check.fast_only and not prompter.family:
         raise TonError(f"{check.fast_only}: `{prompter.config.model_type}` models do not support it. Remove it.")
+    if check.fits_choice and not prompter.family and not has_gated_mlp(prompter.config, check.trust_remote_code):
+        raise TonError(
+            f"choice: it edits a gated MLP in the last layer, which `{prompter.config.model_type}` models lack. "
+            "Use `grpo.think_price` without `choice`, which trains the choice during GRPO."
+        )
     if check.held_out_tokens:
         examples = held_out(read_examples(job.project, job.inputs["dataset"]), check.splits)
         held_out_prompts(prompter, examples, wording, check.held_out_tokens)

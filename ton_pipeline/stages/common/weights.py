@@ -1,5 +1,6 @@
 """A model in training: making it, sharding it and saving it."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from transformers import set_seed
 
 from ton_pipeline.engines.loading import ModelSource
+from ton_pipeline.modeling import token_rows
 from ton_pipeline.modeling.packed import PackedModel
 from ton_pipeline.stages.common import ranks
 from ton_pipeline.stages.sft.keys import Tuning
@@ -20,25 +22,28 @@ def trainable_model(source: ModelSource, checkpoint: str, tuning: Tuning, seed: 
     set_seed(seed)
     lora, family = tuning.method == "lora", source.prompter.family
     model = source.load(checkpoint, trainable=True, in_four_bits=tuning.bits == 4)
+    towers = family.vision(model.model) if family and not hasattr(model, "peft_config") else []
+    if not family and source.prompter.sees:
+        towers = [model.get_encoder(modality="image")]
     if lora and checkpoint == "base":
-        targets = family.lora_targets if family else _decoder_layers(model)
+        own = family.lora_targets if family else _linear_layers(model, model.get_decoder())
+        targets = "|".join(
+            [own, *(each for tower in towers if tuning.vision and (each := _linear_layers(model, tower)))]
+        )
         model = get_peft_model(model, LoraConfig(r=tuning.rank, lora_alpha=2 * tuning.rank, target_modules=targets))
     if lora:
         model.peft_config["default"].base_model_name_or_path = source.params.model
-    elif not tuning.vision and source.prompter.sees:
-        for module in family.vision(model.model) if family else [model.get_encoder(modality="image")]:
+    else:
+        for module in [*([] if tuning.vision else towers), *(family.unused(model.model) if family else [])]:
             module.requires_grad_(False)
     return model
 
 
-def _decoder_layers(model: Any) -> str:
-    """A pattern for the linear layers of any language model."""
-    decoder = model.get_decoder()
-    prefix = next(name for name, module in model.named_modules() if module is decoder)
-    leaves = {
-        name.rsplit(".", 1)[-1] for name, module in decoder.named_modules() if isinstance(module, torch.nn.Linear)
-    }
-    return rf"{prefix}\..*\.({'|'.join(sorted(leaves))})"
+def _linear_layers(model: Any, part: Any) -> str:
+    """A pattern for the linear layers in a part of the model. It is empty where there are none."""
+    prefix = next(name for name, module in model.named_modules() if module is part)
+    names = (name for name, module in part.named_modules(prefix=prefix) if isinstance(module, torch.nn.Linear))
+    return "|".join(sorted({re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in names}))
 
 
 def shard(packed: PackedModel) -> None:
@@ -68,6 +73,7 @@ def save_weights(model: Any, folder: Path) -> None:
     if hasattr(model, "peft_config"):
         if ranks.own() == 0:
             model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
+            token_rows.save(model.get_base_model(), folder)
             (folder / "README.md").unlink(missing_ok=True)
     else:
         state = {name: ranks.for_saving(weight) for name, weight in whole_weights(model).items()}

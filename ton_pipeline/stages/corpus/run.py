@@ -1,5 +1,7 @@
 """Thought dropout: some thoughts become skips, so that SFT teaches both forms."""
 
+import shutil
+
 import numpy as np
 
 from ton_pipeline.answers.completion import SKIP
@@ -7,7 +9,7 @@ from ton_pipeline.hashing import draw
 from ton_pipeline.runtime.job import Job, Metrics
 from ton_pipeline.stages.corpus.stage import CORPUS, CorpusParams
 from ton_pipeline.stages.pass_rates.stage import PASS_RATES
-from ton_pipeline.stages.thoughts.stage import THOUGHTS
+from ton_pipeline.stages.thoughts.stage import STYLE, THOUGHTS
 
 FLOOR = 0.05
 """An adaptive rate stays this far from 0 and 1, so that GRPO finds both forms on any example."""
@@ -36,6 +38,8 @@ def run(job: Job[CorpusParams]) -> Metrics:
         thought = thought_dropout(record["example_id"], record["thought"], rate, job.params.seed)
         records.append({"example_id": record["example_id"], "thought": thought, "dropped": thought == SKIP})
     CORPUS.write(job.out, records)
+    if (style := job.inputs["thoughts"].folder / STYLE).exists():
+        shutil.copyfile(style, job.out / STYLE)
     job.progress("examples", len(records), len(records))
     skips = sum(record["dropped"] for record in records)
     return {"examples": len(records), "skips": skips, "skip_rate": skips / len(records)}

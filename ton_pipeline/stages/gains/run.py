@@ -2,14 +2,13 @@
 
 from statistics import fmean
 
-from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import draw
 from ton_pipeline.runtime.job import Job, Metrics
 from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.stages.common.completing import complete
 from ton_pipeline.stages.common.context import training_prompts
-from ton_pipeline.stages.common.model import model_of, wording_of
+from ton_pipeline.stages.common.model import model_of, scorer_of, wording_of
 from ton_pipeline.stages.dataset.examples import subject_of, training_examples
 from ton_pipeline.stages.gains.stage import GAINS, MODES, GainsParams
 from ton_pipeline.stages.grpo.keys import Grpo
@@ -33,7 +32,7 @@ def run(job: Job[GainsParams]) -> Metrics:
         )
     asked = [dict.fromkeys(MODES, prompts[example.example_id]) for example in sample]
     replies = complete(job, source, "grpo", asked, grpo.max_tokens, job.params.batch_size)
-    reward = Reward(Grpo(rewards=grpo.rewards), Scorer(job.project, job.params.scoring.tolerance))
+    reward = Reward(Grpo(rewards=grpo.rewards), scorer_of(source, job.params.scoring))
     records = []
     for example, reply in zip(sample, replies, strict=True):
         record: Record = {"example_id": example.example_id}

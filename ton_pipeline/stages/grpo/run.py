@@ -8,12 +8,13 @@ from trl import GRPOConfig
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.engines.loading import ModelSource
 from ton_pipeline.errors import TonError
+from ton_pipeline.modeling.packed import PackedModel
 from ton_pipeline.runtime.job import Job, Metrics
 from ton_pipeline.runtime.params import edited
 from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.stages.common import ranks, training, weights
 from ton_pipeline.stages.common.context import training_prompts
-from ton_pipeline.stages.common.model import model_of, wording_of
+from ton_pipeline.stages.common.model import model_of, scorer_of, wording_of
 from ton_pipeline.stages.common.resume import Checkpoints
 from ton_pipeline.stages.common.validation import Objective, Validator, validation_tasks
 from ton_pipeline.stages.dataset.examples import training_examples
@@ -24,7 +25,6 @@ from ton_pipeline.stages.grpo.keys import Grpo
 from ton_pipeline.stages.grpo.rewards import Reward
 from ton_pipeline.stages.grpo.sampling import sampler
 from ton_pipeline.stages.grpo.stage import ROLLOUTS, GrpoParams
-from ton_pipeline.stages.grpo.stock import stock_grpo_trainer
 from ton_pipeline.stages.grpo.trainer import PackedGrpoTrainer
 
 
@@ -40,27 +40,25 @@ def run(job: Job[GrpoParams]) -> Metrics:
     args = grpo_config(settings, shared)
     checkpoints, size = Checkpoints(job, shorter_run(job)), settings.prompts_per_step
     order = training.schedule(len(tasks), settings.steps, size, args.seed)[checkpoints.step * size :]
-    scorer = Scorer(job.project, job.params.scoring.tolerance)
+    scorer = scorer_of(source, job.params.scoring)
     log = RolloutLog(checkpoints.records["rollouts"])
     rewards = GroupRewards(settings, scorer, source.prompter, log)
 
     model = weights.trainable_model(source, start, tuning, args.seed)
-    packed = source.packed(model, start, train_vision=tuning.vision) if source.prompter.family else None
+    runnable = source.runnable(model, start, train_vision=tuning.vision)
+    packed = runnable if isinstance(runnable, PackedModel) else None
     held_out, validator = validation_tasks(job, source.prompter, settings.max_tokens), None
     with sampler(job, source, start, model, packed, prompts + [task.prompt for task in held_out]) as engine:
         if held_out:  # each call to vLLM sends it the weights, so it gets only one
             batch = size if source.engine == "transformers" or not packed else len(held_out)
             asked = held_out, _objective(job.params, scorer), settings.max_tokens, batch
             validator = Validator(checkpoints, source.prompter, engine, *asked, from_the_start=True)
-        if packed:
-            options = {
-                "sharded": training.shards(job),
-                "routed": settings.think_price is not None,
-                "trains_choice": not job.params.choice_follows,
-            }
-            trainer = PackedGrpoTrainer(model, packed, source.prompter, engine, tasks, order, args, rewards, **options)
-        else:
-            trainer = stock_grpo_trainer(model, source.prompter, tasks, order, args, rewards)
+        options = {
+            "sharded": training.shards(job),
+            "routed": settings.think_price is not None,
+            "trains_choice": not job.params.choice_follows,
+        }
+        trainer = PackedGrpoTrainer(model, runnable, source.prompter, engine, tasks, order, args, rewards, **options)
         validated = training.train_and_save(trainer, source, checkpoints, log.end_step, validator, end_state(job))
     if ranks.own():
         return {}
@@ -68,7 +66,7 @@ def run(job: Job[GrpoParams]) -> Metrics:
     REJECTS.write(job.out, rejects)
     engine_name = source.engine if source.prompter.family else "transformers"
     taken = checkpoints.records["steps"][: max(1, validated.get("kept_step", settings.steps))]
-    return {**_metrics(job, taken), "steps": settings.steps, **validated, "engine": engine_name}
+    return {**_metrics(job, taken), "steps": settings.steps, **validated, "engine": engine_name, **source.block_metric}
 
 
 def _objective(params: GrpoParams, scorer: Scorer) -> Objective:

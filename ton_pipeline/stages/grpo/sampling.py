@@ -4,7 +4,7 @@ import functools
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,7 @@ def sampler(
     # A server may be on another machine, and an adapter is small.
     in_memory = source.engine == "vllm" and tuning.method == "full" and hasattr(os, "memfd_create")
     shared: SharedWeights | None = None
+    weights, stack = source.folder, ExitStack()
     try:
         if ranks.own() % span == 0 and source.engine == "server":
             engine = ServerEngine(job.placement.server, source)
@@ -49,8 +50,10 @@ def sampler(
             rank, gpus = tuning.rank if tuning.method == "lora" else 0, [gpu for gpu in own if gpu]
             card, limits = sizing.card_bytes(), RequestLimits.of(prompts, job.params.grpo.max_tokens)
             share = sizing.Sizing.on_this_gpu(job, source, prompts).vllm_share(card) if card else CPU_SHARE
+            if start != "base" and source.checkpoints[start].has_token_rows:
+                weights = stack.enter_context(source.copy_of(source.beneath_adapter(start, on_cpu=True)))
             engine = vllm_engine(
-                source, job.placement.vllm, source.folder, limits, rank, share_beside_trainer=share, gpus=gpus
+                source, job.placement.vllm, weights, limits, rank, share_beside_trainer=share, gpus=gpus
             )
             engine.sleep()
             shared = SharedWeights(folder / str(ranks.own()), whole_weights(model)) if in_memory else None
@@ -62,6 +65,7 @@ def sampler(
             engine.close()
         if shared:
             shared.close()
+        stack.close()
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -64,10 +64,15 @@ class GrpoStage(Stage[GrpoParams]):
         if not (grpo := scope.keys(GrpoKeys).grpo):
             return None
         follows = scope.keys(ChoiceKeys).choice is not None
-        four_bit = scope.keys(GrpoKeys).tuning.bits
-        if four_bit and grpo.engine in ("vllm", "server"):
-            raise TonError("grpo.engine: with `tuning.bits: 4` the trainer samples its own rollouts. Remove it.")
-        engine = "transformers" if four_bit else scope.engine("grpo", grpo.engine)
+        tuning = scope.keys(GrpoKeys).tuning
+        embedded = (
+            "`tuning.bits: 4`"
+            if tuning.bits
+            else tuning.vision and tuning.method == "lora" and "LoRA on the vision tower"
+        )
+        if embedded and grpo.engine in ("vllm", "server"):
+            raise TonError(f"grpo.engine: with {embedded} the trainer samples its own rollouts. Remove it.")
+        engine = "transformers" if embedded else scope.engine("grpo", grpo.engine)
         own = {"engine": engine, "token_price": None, "token_budget": None}
         params = GrpoParams(
             **training_fields(scope),
@@ -76,12 +81,12 @@ class GrpoStage(Stage[GrpoParams]):
             choice_follows=follows,
             validation=scope.keys(GrpoKeys).validation,
         )
-        fast_only = "engine" if grpo.engine in ("vllm", "server") else grpo.price_key()
+        fast_only = "grpo.engine" if grpo.engine in ("vllm", "server") else None
         return Planned(
             params,
             {name: scope.nodes.get(name) for name in ("dataset", "sft")},
             [params.prompt.template, *kinds_of(scope), *grpo.rewards],
-            check=ModelCheck.of_training(scope, grpo.max_tokens, fast_only and f"grpo.{fast_only}"),
+            check=ModelCheck.of_training(scope, grpo.max_tokens, fast_only, fits_choice=follows),
         )
 
     def check(self, params: GrpoParams, placement: Placement) -> None:

@@ -1,6 +1,7 @@
 """TRL's GRPO trainer, with each image, prompt and distinct token computed once.
 
-TRL keeps the optimizer loop and the reference model. This class makes the rollouts and computes the loss.
+TRL keeps the optimizer loop and the reference model. This class makes the rollouts and computes the loss. With a
+`PlainModel` it computes each sequence whole, for the families that have no fast path.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
+from ton_pipeline.engines.plain import PlainModel
 from ton_pipeline.engines.prompter import Prompter
 from ton_pipeline.hashing import seed_of
 from ton_pipeline.modeling import losses
@@ -31,7 +33,7 @@ class PackedGrpoTrainer(GRPOTrainer):
     def __init__(
         self,
         model: Any,
-        packed: PackedModel,
+        packed: PackedModel | PlainModel,
         prompter: Prompter,
         engine: Engine,
         tasks: Sequence[Task],
@@ -47,7 +49,7 @@ class PackedGrpoTrainer(GRPOTrainer):
 
         `routed` forces half of each group each way. `trains_choice` then adds the loss of the choice between them.
         """
-        if sharded:
+        if sharded and isinstance(packed, PackedModel):
             shard(packed)
         # TRL builds a full-tuning reference with the policy's attention, so that too is ours.
         places = args.max_steps * args.generation_batch_size // args.num_generations
@@ -59,8 +61,10 @@ class PackedGrpoTrainer(GRPOTrainer):
         self._passes: list[list[Group]] = []
         self._forcing = prompter.forcing
         self._kl: list[float] = []
-        self._reference = None
-        if self.ref_model is not None:
+        self._reference: PackedModel | PlainModel | None = None
+        if self.ref_model is not None and isinstance(packed, PlainModel):
+            self._reference = PlainModel(self.accelerator.unwrap_model(self.ref_model), prompter)
+        elif self.ref_model is not None and isinstance(packed, PackedModel):
             self._reference = prompter.packed(self.accelerator.unwrap_model(self.ref_model), packed.cache)
             if sharded:
                 shard(self._reference)
@@ -133,7 +137,7 @@ class PackedGrpoTrainer(GRPOTrainer):
         with use_adapter(model, "ref" if "ref" in model.peft_config else None):
             return self._log_probs(self.packed, self.model, groups)
 
-    def _log_probs(self, packed: PackedModel, wrapped: Any, groups: list[Group]) -> Tensor:
+    def _log_probs(self, packed: PackedModel | PlainModel, wrapped: Any, groups: list[Group]) -> Tensor:
         """[B, C]. Without a KL term a row with no advantage has no gradient: it gets zeros, and counts in the mean."""
         rows = [(group.prompt, rollout.ids) for group in groups for rollout in group.rollouts]
         needed = [bool(self.beta or advantage) for advantage in self._advantages(groups)]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from statistics import fmean
 
 from ton_pipeline.answers.prompts import direct_prompt
-from ton_pipeline.answers.scoring import Scorer
+from ton_pipeline.engines.forcing import Unthinking
 from ton_pipeline.engines.opening import RequestLimits, open_engine
 from ton_pipeline.hashing import digest, seed_of
 from ton_pipeline.modeling.sequences import Prompt, Request
@@ -15,20 +15,22 @@ from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.runtime.workers.shards import Compute, in_shards
 from ton_pipeline.stages.common.completing import prompt_key
 from ton_pipeline.stages.common.context import answer_tokens
-from ton_pipeline.stages.common.model import model_of
+from ton_pipeline.stages.common.model import model_of, scorer_of
 from ton_pipeline.stages.dataset.examples import training_examples
 from ton_pipeline.stages.pass_rates.stage import PASS_RATES, SHARD, PassRatesParams
 
 
 def run(job: Job[PassRatesParams]) -> Metrics:
-    source, scorer = model_of(job), Scorer(job.project, job.params.scoring.tolerance)
+    source = model_of(job)
+    scorer = scorer_of(source, job.params.scoring)
     examples = sorted(training_examples(job), key=lambda example: example.images)
     length = answer_tokens(source.prompter, examples)
     prompts = {example.example_id: source.prompter.prompt(example, direct_prompt) for example in examples}
     keys = {name: digest(name, prompt_key(prompt)) for name, prompt in prompts.items()}
     tasks = {keys[name]: (name, p) for name, p in prompts.items() if len(p.ids) + length <= source.prompter.context}
     folder = job.project.cache / "pass_rates" / digest(job.params.keyed(), length)
-    start = functools.partial(_sampler, limits=RequestLimits.of(prompts.values(), length), length=length)
+    limits = RequestLimits.of(prompts.values(), length + len(source.prompter.no_thought))
+    start = functools.partial(_sampler, limits=limits, length=length)
     replies = in_shards(job, "examples", folder, tasks, start, SHARD[str(source.engine)])
     records: list[Record] = []
     for example in examples:
@@ -44,7 +46,8 @@ def run(job: Job[PassRatesParams]) -> Metrics:
 @contextmanager
 def _sampler(job: Job[PassRatesParams], limits: RequestLimits, length: int) -> Iterator[Compute]:
     source, samples = model_of(job.quiet()), job.params.pass_rates.samples
-    with open_engine(source, job.placement, "base", limits) as engine:
+    with open_engine(source, job.placement, "base", limits) as opened:
+        engine = Unthinking(opened, source.prompter)
 
         def sample(tasks: list[tuple[str, Prompt]]) -> list[list[str]]:
             requests = [Request(prompt, seed_of(name, n)) for name, prompt in tasks for n in range(samples)]

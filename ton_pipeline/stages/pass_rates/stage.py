@@ -48,7 +48,7 @@ class PassRatesStage(Stage[PassRatesParams]):
             return None
         params = PassRatesParams(
             **scope.model(),
-            prompt=PointFormat(coordinates=scope.settings.prompt.coordinates),
+            prompt=PointFormat.of(scope.settings.prompt),
             pass_rates=Sampling(engine=scope.engine("evaluate", keys.evaluate.engine), samples=corpus.samples),
             scoring=keys.scoring,
         )

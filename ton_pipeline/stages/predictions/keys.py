@@ -21,7 +21,7 @@ class Evaluate(Section):
     modes: Annotated[list[Mode], Field(min_length=1)] = ["auto", "think", "skip"]
     """`auto` lets the model choose. `think` and `skip` force the choice."""
     direct: bool = True
-    """Also ask the base model for the answer alone, with no tags. It appears as the mode `direct`."""
+    """Also ask a base model that does not already think for the answer alone. It appears as the mode `direct`."""
     splits: Annotated[list[str], Field(min_length=1)] | None = None
     """By default every split but `train`."""
     max_tokens: Count = 512

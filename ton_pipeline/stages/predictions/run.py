@@ -27,6 +27,7 @@ def run(job: Job[PredictionsParams]) -> Metrics:
         "mean_tokens": sum(record["completion_tokens"] for record in records) / len(records),
         "truncated_rate": sum(record["truncated"] for record in records) / len(records),
         "engine": source.engine,
+        **source.block_metric,
     }
 
 
@@ -36,7 +37,7 @@ def _checkpoint(
     settings, prompter = job.params.evaluate, source.prompter
     prompts = held_out_prompts(prompter, examples, wording_of(job), settings.max_tokens)
     asked: list[Prompts] = [dict.fromkeys(settings.modes, prompt) for prompt in prompts]
-    if checkpoint == "base" and settings.direct:
+    if checkpoint == "base" and settings.direct and not prompter.native:
         for example, modes in zip(examples, asked, strict=True):
             modes["direct"] = prompter.prompt(example, direct_prompt)
     replies = complete(job, source, checkpoint, asked, settings.max_tokens, settings.batch_size)

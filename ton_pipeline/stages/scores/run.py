@@ -13,7 +13,9 @@ from ton_pipeline.stages.scores.stage import SCORES, ScoresParams
 
 def run(job: Job[ScoresParams]) -> Metrics:
     examples = {example.example_id: example for example in read_examples(job.project, job.inputs["dataset"])}
-    scorer = Scorer(job.project, job.params.scoring.tolerance)
+    scorer = Scorer(
+        job.project, job.params.scoring.tolerance, native="think_block" in job.inputs["predictions"].metrics
+    )
     records = COMPLETIONS.read(job.inputs["predictions"])
     with PaperScorer() as paper:
         for done, record in enumerate(records, 1):
@@ -26,7 +28,7 @@ def run(job: Job[ScoresParams]) -> Metrics:
                 "format_ok": completion.format_ok,
                 "skipped": completion.skipped,
                 # A bare answer that was cut off is only the start of one.
-                "correct": match.correct and not (record["truncated"] and completion.bare),
+                "correct": match.correct and not (record["truncated"] and (completion.bare or scorer.native)),
                 "correct_type": match.correct_type,
                 "correct_paper": paper.correct(example.kind, completion, example.answer, frame, match),
             }

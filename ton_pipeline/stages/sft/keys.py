@@ -16,14 +16,12 @@ class Tuning(Section):
     rank: Annotated[int, Field(ge=1, le=MAX_RANK)] = 16
     """The LoRA rank. Its scale, alpha over rank, is 2."""
     vision: bool = False
-    """Also train the vision tower. It needs `method: full`, and turns the feature cache off."""
+    """Also train the vision tower. It turns the feature cache off. With LoRA, GRPO then samples without vLLM."""
     bits: Literal[4] | None = Field(default=None, exclude_if=unset)
     """`4` trains the adapter on a language model that is rounded to 4 bits (QLoRA). It needs the extra `4bit`."""
 
     @model_validator(mode="after")
-    def _vision_needs_full(self) -> Self:
-        if self.vision and self.method == "lora":
-            raise ValueError("`vision: true` needs `method: full`: LoRA adapts the language model only.")
+    def _bits_need_lora(self) -> Self:
         if self.bits and self.method == "full":
             raise ValueError("`bits: 4` needs `method: lora`: weights of 4 bits cannot be trained.")
         return self

@@ -7,19 +7,20 @@ from typing import Any
 
 from trl import SFTConfig
 
-from ton_pipeline.answers.completion import read_completion, write_completion
-from ton_pipeline.answers.scoring import Scorer, answer_in_frame
+from ton_pipeline.answers.scoring import answer_in_frame, read
 from ton_pipeline.engines.loading import ModelSource
 from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.engines.prompter import Prompter
 from ton_pipeline.errors import TonError
+from ton_pipeline.modeling import token_rows
 from ton_pipeline.modeling.packing import Row
 from ton_pipeline.modeling.sequences import Request
 from ton_pipeline.runtime.job import Job, Metrics
 from ton_pipeline.runtime.params import edited
+from ton_pipeline.runtime.store.files import read_json
 from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.stages.common import ranks, training, weights
-from ton_pipeline.stages.common.model import checkpoint_of, model_of, wording_of
+from ton_pipeline.stages.common.model import checkpoint_of, model_of, scorer_of, wording_of
 from ton_pipeline.stages.common.own_engine import own_engine
 from ton_pipeline.stages.common.resume import Checkpoints
 from ton_pipeline.stages.common.validation import Objective, Validator, validation_tasks
@@ -32,6 +33,7 @@ from ton_pipeline.stages.sft.keys import Sft
 from ton_pipeline.stages.sft.stage import SftParams
 from ton_pipeline.stages.sft.stock import stock_sft_trainer
 from ton_pipeline.stages.sft.trainer import PackedSftTrainer
+from ton_pipeline.stages.thoughts.stage import STYLE
 
 PROBES = 16
 
@@ -55,6 +57,7 @@ def run(job: Job[SftParams]) -> Metrics:
         "loss": fmean(record["loss"] for record in records[: validated.get("kept_step")][-10:]),
         **validated,
         "format_rate": _format_rate(source, rows),
+        **source.block_metric,
     }
 
 
@@ -71,9 +74,11 @@ def _train(
 
     model, remaining = weights.trainable_model(source, "base", tuning, args.seed), order[checkpoints.step * size :]
     packed = source.packed(model, train_vision=tuning.vision) if source.prompter.family else None
+    if packed and tuning.method == "lora" and (tags := source.prompter.untrained_tags):
+        token_rows.train(packed.model, tags)
     validator = None
     if job.params.scoring and (held_out := validation_tasks(job, source.prompter, _room(rows))):
-        reward, skips = Reward(Grpo(), Scorer(job.project, job.params.scoring.tolerance)), fmean(dropped)
+        reward, skips = Reward(Grpo(), scorer_of(source, job.params.scoring)), fmean(dropped)
         engine, objective = (
             own_engine(job, source, "base", model, packed),
             Objective(reward, {"think": 1 - skips, "skip": skips}),
@@ -109,14 +114,14 @@ def training_rows(job: Job[SftParams], prompter: Prompter) -> tuple[list[Row], l
     """The prompt and target of each example, whether it is a skip, and the examples that are too long."""
     limit = min(job.params.sft.max_tokens, prompter.context)
     examples = {example.example_id: example for example in training_examples(job)}
-    wording = wording_of(job)
+    wording, style = wording_of(job), read_json(job.inputs["corpus"].folder / STYLE, "plain")
     rows, dropped, rejects = [], [], []
     for record in CORPUS.read(job.inputs["corpus"]):
         example = examples[record["example_id"]]
         prompt = prompter.prompt(example, wording)
-        completion = write_completion(record["thought"], answer_in_frame(example.kind, example.answer, prompt.frame))
-        prompter.refuse_control_tokens(completion, example)
-        target = prompter.target(completion)
+        answer = answer_in_frame(example.kind, example.answer, prompt.frame)
+        prompter.refuse_control_tokens(f"{record['thought']} {answer}", example)
+        target = prompter.target(prompter.completion(record["thought"], answer, style))
         if (length := len(prompt.ids) + len(target)) > limit:
             rejects.append({"source_row": example.example_id, "reason": f"{length} tokens, over the limit of {limit}"})
         else:
@@ -143,4 +148,4 @@ def _format_rate(source: ModelSource, rows: list[Row]) -> float:
     engine, prompter = local_engine(source, "sft"), source.prompter
     probes = rows[:: max(1, len(rows) // PROBES)][:PROBES]
     generations = engine.generate([Request(prompt) for prompt, _ in probes], _room(rows), 0)
-    return fmean(read_completion(prompter.decode(generation.ids)).format_ok for generation in generations)
+    return fmean(read(prompter.decode(each.ids), native=prompter.native).format_ok for each in generations)

@@ -1,4 +1,7 @@
-"""Reverse thinking: the base model sees the image, the question and the answer, and writes the thought between."""
+"""Reverse thinking: the base model sees the image, the question and the answer, and writes the thought between.
+
+A model that already thinks does so only where none of its own samples is right.
+"""
 
 import functools
 from collections import Counter
@@ -6,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
-from ton_pipeline.answers.prompts import template
+from ton_pipeline.answers.prompts import template, think_prompt
 from ton_pipeline.answers.scoring import Scorer
+from ton_pipeline.engines.forcing import Unthinking
 from ton_pipeline.engines.loading import ModelSource
 from ton_pipeline.engines.opening import RequestLimits, open_engine
 from ton_pipeline.engines.prompter import Prompter
@@ -23,12 +27,14 @@ from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.runtime.workers.shards import Compute, in_shards
 from ton_pipeline.stages.common.completing import prompt_key
 from ton_pipeline.stages.common.context import answer_tokens
-from ton_pipeline.stages.common.model import model_of
+from ton_pipeline.stages.common.model import model_of, scorer_of
 from ton_pipeline.stages.dataset.examples import training_examples
 from ton_pipeline.stages.dataset.tables import REJECTS
+from ton_pipeline.stages.scores.keys import Scoring
 from ton_pipeline.stages.thoughts.keys import Thoughts
+from ton_pipeline.stages.thoughts.own_samples import own_samples
 from ton_pipeline.stages.thoughts.quality import fault_of
-from ton_pipeline.stages.thoughts.stage import SHARD, THOUGHTS, ThoughtsParams
+from ton_pipeline.stages.thoughts.stage import SHARD, STYLE, THOUGHTS, ThoughtsParams
 from ton_pipeline.stages.thoughts.verifying import leads_to_answer
 
 LARGE_LOSS = 0.1
@@ -45,6 +51,11 @@ def run(job: Job[ThoughtsParams]) -> Metrics:
     results |= _write_missing(job, source, engine, [example for example in examples if not example.thought])
 
     records = [{"example_id": example.example_id, **results[example.example_id]} for example in examples]
+    if (cut_off := sum(record.get("cut_off", False) for record in records)) > LARGE_LOSS * len(records):
+        job.warn(
+            f"On {cut_off} of {len(records)} examples the model still thought after {settings.max_tokens} tokens. "
+            "Raise `thoughts.max_tokens`, `grpo.max_tokens` and `evaluate.max_tokens`."
+        )
     kept = [record for record in records if not record["fault"]]
     rejects = [{"source_row": r["example_id"], "reason": f"thought {r['fault']}"} for r in records if r["fault"]]
     causes = Counter(record["fault"] for record in records if record["fault"])
@@ -60,7 +71,25 @@ def run(job: Job[ThoughtsParams]) -> Metrics:
     THOUGHTS.write(job.out, kept)
     REJECTS.write(job.out, rejects)
     generated = sum(record["origin"] == "reverse" for record in kept)
-    return {"thoughts": len(kept), "by_reverse_thinking": generated, "rejected": len(rejects), "engine": engine}
+    metrics = {"thoughts": len(kept), "by_reverse_thinking": generated, "rejected": len(rejects), "engine": engine}
+    if styles := Counter(record["style"] for record in kept if record["origin"] == "own"):
+        write_json(job.out / STYLE, styles.most_common(1)[0][0])
+        metrics["own_samples"] = styles.total()
+    return metrics
+
+
+def write_thoughts(
+    engine: Engine, prompter: Prompter, tasks: Sequence[Task], settings: Thoughts, scorer: Scorer
+) -> list[Record]:
+    verifier = scorer if settings.verify else None
+    if settings.teacher or not prompter.native:
+        return reverse_think(engine, prompter, tasks, settings, verifier)
+    own = own_samples(engine, prompter, [example for example, _ in tasks], settings, scorer)
+    lacking = [task for task, sample in zip(tasks, own, strict=True) if "thought" not in sample]
+    written = iter(
+        reverse_think(Unthinking(engine, prompter), prompter, lacking, settings, verifier) if lacking else ()
+    )
+    return [sample if "thought" in sample else sample | next(written) for sample in own]
 
 
 def reverse_think(
@@ -100,6 +129,7 @@ def _write_missing(
     settings, prompter = job.params.thoughts, source.prompter
     wording = template(job.project, settings.template)
     longest = settings.max_tokens + (answer_tokens(prompter, examples) if settings.verify and examples else 0)
+    longest += len(prompter.no_thought)
     results: dict[str, Record] = {}
     tasks: dict[str, Task] = {}
     for example in sorted(examples, key=lambda example: example.images):  # questions on one image share its prefill
@@ -111,7 +141,9 @@ def _write_missing(
     if not tasks:
         return results
     folder = job.project.cache / "thoughts" / digest(edited(job.params, {"thoughts.max_rejected": 0}).keyed())
-    start = functools.partial(_thinker, limits=RequestLimits.of((prompt for _, prompt in tasks.values()), longest))
+    prompts = [prompt for _, prompt in tasks.values()]
+    prompts += [prompter.prompt(example, think_prompt) for example, _ in tasks.values() if prompter.native]
+    start = functools.partial(_thinker, limits=RequestLimits.of(prompts, longest))
     written = in_shards(job, "thoughts", folder, tasks, start, SHARD[engine], lambda result: not result.get("passing"))
     _wait_for_the_teacher(folder, [key for key in tasks if written[key].get("passing")], len(tasks))
     return results | {example.example_id: written[key] for key, (example, _) in tasks.items()}
@@ -134,6 +166,7 @@ def _thinker(job: Job[ThoughtsParams], limits: RequestLimits) -> Iterator[Comput
     opening: AbstractContextManager[Engine] = open_engine(source, job.placement, "base", limits)
     if settings.teacher:
         opening = nullcontext(TeacherEngine(job.placement.server, settings.teacher, source.prompter))
-    scorer = Scorer(job.project, scoring.tolerance) if scoring else None
     with opening as engine:
-        yield lambda tasks: reverse_think(engine, source.prompter, tasks, settings, scorer)
+        yield lambda tasks: write_thoughts(
+            engine, source.prompter, tasks, settings, scorer_of(source, scoring or Scoring())
+        )

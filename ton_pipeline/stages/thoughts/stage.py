@@ -21,6 +21,8 @@ THOUGHTS = Table(
     description="The thought of each training example, before dropout.",
     labels=["experiment", "arm"],
 )
+STYLE = "answer_style.json"
+"""How a model that already thinks gives most of its answers. SFT teaches it no other way."""
 SHARD = {"vllm": 512, "server": 128, "transformers": 32}
 
 
@@ -68,7 +70,7 @@ def _params(scope: Scope) -> ThoughtsParams:
     engine = scope.engine("thoughts", "server" if thoughts.teacher else thoughts.engine)
     return ThoughtsParams(
         **scope.model(),
-        prompt=PointFormat(coordinates=scope.settings.prompt.coordinates),
+        prompt=PointFormat.of(scope.settings.prompt),
         thoughts=thoughts.model_copy(update={"engine": engine}),
         scoring=scope.keys(ScoresKeys).scoring if thoughts.verify else None,
     )

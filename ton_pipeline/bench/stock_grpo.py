@@ -1,4 +1,4 @@
-"""Stock TRL's trainer: the path for models without a fast one, and the yardstick for those with one."""
+"""Stock TRL's trainer: the yardstick for ours, in tests and benchmarks."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
