@@ -1,5 +1,6 @@
 """Each recipe through all its stages, scaled down, on a tiny model."""
 
+import json
 import shutil
 
 import pytest
@@ -82,6 +83,19 @@ def test_word_problems(project, scale_down):
     arms = scale_down("word-problems", dataset, ["routed"], "llama")
     run(project, "word-problems")
     assert scored_arms(project) == arms
+
+
+def test_gsm8k_with_a_model_that_thinks(project, scale_down):
+    (folder := project.root / "data/gsm8k").mkdir(parents=True)
+    for split in ("train", "test"):
+        problems = ({"question": f"What is {n} in the {split}?", "answer": f"It is {n}.\n#### {n}"} for n in range(3))
+        (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, problems)))
+    scale_down("paper-gsm8k", arms=["vanilla-grpo", "base"], family="qwen3")
+    run(project, "paper-gsm8k")
+    assert sql(
+        project, "select distinct arm, mode from skip_stats where \"checkpoint\" = 'base' and arm = 'base' order by 2"
+    ) == [("base", mode) for mode in ("auto", "skip", "think")]
+    assert scored_arms(project) == {"vanilla-grpo"}
 
 
 def test_every_routed_arm_trains_the_choice(project):

@@ -38,7 +38,7 @@ def builder(root):
             return _talking(shutil.copytree(build("qwen2_5_vl"), folder))
         if family == "wide":  # vLLM has no kernels for narrower heads
             save_random_qwen(folder, width=128, vision_width=64, head=64)
-        elif family in (*TEXT_FAMILIES, "qwen3", "olmo2"):  # the last has no fast path
+        elif family in (*TEXT_FAMILIES, "qwen3", "olmo2", "phi3"):  # the last two have no fast path
             _text_only(folder, family)
         elif family in QWEN_VARIANTS:
             save_random_qwen(folder, think_tokens=True, **QWEN_VARIANTS[family])

@@ -9,7 +9,10 @@ from ton_pipeline.answers.completion import read_completion
 from ton_pipeline.answers.prompts import direct_prompt, hybrid_prompt, reverse_thinking_prompt, think_prompt
 from ton_pipeline.answers.scoring import Scorer, answer_in_frame
 from ton_pipeline.bench.random_qwen import chat_template
+from ton_pipeline.engines.prompter import Prompter
 from ton_pipeline.errors import TonError
+from ton_pipeline.runtime.experiment.settings import Image as ImageLimits
+from ton_pipeline.runtime.store.files import read_json, write_json
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -43,13 +46,48 @@ def test_forced_prefixes_are_cut_from_whole_targets(project, tiny, family):
     assert prompter.decode(skip[: forcing.decision.stop]).strip() == f"{SKIP}<"
 
 
-@pytest.mark.parametrize("ending", ["<think>\\n", "<think>\\n\\n</think>\\n\\n"])
-def test_a_template_that_writes_the_think_block_is_refused(project, tiny, ending):
-    folder = shutil.copytree(tiny("qwen2_5_vl"), project.root / "model")
-    prefill = f"{{% if add_generation_prompt %}}{{{{ '{ending}' }}}}{{% endif %}}"
-    (folder / "chat_template.jinja").write_text(chat_template("qwen2_5_vl") + prefill)
-    with pytest.raises(TonError, match="think block"):
+@pytest.fixture
+def folder(project, tiny):
+    return shutil.copytree(tiny("qwen3_vl"), project.root / "model")
+
+
+def change(file, **fields):
+    write_json(file, read_json(file) | fields)
+
+
+def test_a_template_in_the_tokenizers_file_is_used(project, tiny, folder):
+    (folder / "chat_template.jinja").unlink()
+    change(folder / "tokenizer_config.json", chat_template=chat_template("qwen3_vl"))
+    ours, usual = (model_source(project, each).prompter for each in (folder, tiny("qwen3_vl")))
+    assert (
+        ours.prompt(example(project.root, 0), think_prompt).ids
+        == usual.prompt(example(project.root, 0), think_prompt).ids
+    )
+
+
+def test_a_quantised_model_is_refused_with_the_way_to_four_bits(project, folder):
+    change(folder / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    with pytest.raises(TonError, match=r"is quantised.*`tuning.bits: 4`"):
         _ = model_source(project, folder).prompter
+
+
+def test_every_stop_token_of_the_model_ends_a_completion(project, folder):
+    change(folder / "generation_config.json", eos_token_id=[5, 6])
+    prompter = model_source(project, folder).prompter
+    assert prompter.end_ids == {5, 6, prompter.tokenizer.eos_token_id}
+
+
+@pytest.mark.parametrize(("limits", "tokens"), [({}, 64), ({"min_pixels": 4096}, 4), ({"max_pixels": 16384}, 16)])
+def test_a_small_image_grows_to_the_models_own_minimum_unless_one_is_set(project, folder, limits, tokens):
+    images = read_json(file := folder / "processor_config.json")["image_processor"]
+    change(file, image_processor=images | {"size": {"shortest_edge": 65536, "longest_edge": 16777216}})
+    prompter = Prompter(folder, ImageLimits(**limits))
+    assert prompter.prompt(example(project.root, 0, size=(32, 32)), think_prompt).ids.count(prompter.image_id) == tokens
+
+
+def test_a_system_prompt_comes_before_the_question(project, folder):
+    text = Prompter(folder, ImageLimits(), system="Be brief.").prompt(example(project.root, 0), think_prompt).text
+    assert text.startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n")
 
 
 def test_a_control_token_in_a_question_is_refused(project, tiny):

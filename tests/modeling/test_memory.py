@@ -4,11 +4,14 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from tests.helpers import model_source
 from ton_pipeline.engines.loading import device
 from ton_pipeline.gpu_check.speed import extra_bytes
 from ton_pipeline.gpu_check.workload import FAMILY, Rollouts, Size, random_model
 from ton_pipeline.modeling import four_bit, memory
+from ton_pipeline.modeling.families import auto_class
 from ton_pipeline.modeling.optimizer import KahanAdamW
+from ton_pipeline.modeling.sequences import Prompt
 
 
 def size(vocabulary, hidden, intermediate, layers, grid):
@@ -60,3 +63,23 @@ def peak_and_estimate(shape, prompts, tokens, checkpointing, rank, dtype, bits=N
 def test_the_estimate_is_within_15_percent(name, rank):
     peak, estimate = peak_and_estimate(*SHAPES[name], rank, torch.float32)
     assert estimate == pytest.approx(peak, rel=0.15)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3", "gemma3_text", "gemma4"])
+def test_the_estimate_follows_each_familys_layers(project, tiny, family, checkpointing):
+    prompter = model_source(project, tiny(family)).prompter
+    config, wider = prompter.config, {"hidden_size": 128, "intermediate_size": 512, "sliding_window": 512}
+    config.get_text_config().update(wider | {"linear_key_head_dim": 32, "linear_value_head_dim": 32})
+    model = auto_class(config).from_config(config).to(device()).train()
+    get_peft_model(model, LoraConfig(r=4, target_modules=prompter.family.lora_targets))
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    packed, prompt = prompter.packed(model), Prompt("", "", (), tuple(range(64)), (), (1, 1))
+    rows = [(prompt, (n,) * 128) for n in range(4)]
+    peak = extra_bytes(lambda: torch.cat(packed.log_probs(model, rows)).sum().backward(), device())
+    training = memory.Training(4, 4, checkpointing=checkpointing, fused=packed.launch_bound)
+    parts = memory.training_step(
+        memory.Shape.of(config, prompter.family), training, memory.MicroBatch(1, 64, 0, (128,) * 4)
+    )
+    assert parts["activations"] == pytest.approx(peak, rel=0.15)

@@ -37,18 +37,19 @@ keys:
     temperature max_tokens scale_rewards think_price token_price token_budget skip_bonus skip_reward rewards
     min_format_rate trl
   grpotrl: activation_checkpointing adam_beta1 adam_beta2 adam_epsilon lr_scheduler_type max_grad_norm warmup_steps
-    weight_decay loss_type use_bias_correction_kl vllm_importance_sampling_clip_max
+    weight_decay loss_type use_bias_correction_kl vllm_importance_sampling_clip_max num_iterations epsilon
+    epsilon_high
   image: min_pixels max_pixels
-  prompt: template coordinates|auto|unit|pixels|thousandths
+  prompt: template coordinates|auto|unit|pixels|thousandths system
   report: margin token_budget arm baseline
   scoring: tolerance
   server: url api_key_env concurrency timeout retries
   sft: epochs steps batch_size examples_per_pass learning_rate max_tokens trl
   thoughts: engine|auto|vllm|server|transformers teacher template max_tokens temperature attempts verify max_rejected
-    seed
+    seed supplied
   trl: activation_checkpointing adam_beta1 adam_beta2 adam_epsilon lr_scheduler_type max_grad_norm warmup_steps
     weight_decay
-  tuning: method|lora|full rank vision
+  tuning: method|lora|full rank vision bits
   validation: every examples keep|last|best
   vllm: python tensor_parallel gpu_memory
   top: model revision trust_remote_code precision|auto|float32|bfloat16 seeds image prompt thoughts corpus tuning sft
@@ -117,5 +118,5 @@ tables:
   validation_steps: experiment arm seed stage step n utility accuracy skip_rate mean_tokens format_rate kept
   verdicts: experiment split arm mode baseline_arm baseline_mode n accuracy baseline_accuracy difference difference_low
     difference_high margin verdict n_needed
-recipes: clevr-comparison clevr-cpu clevr-routing own-data paper-aitz paper-clevr paper-geoqa paper-table2 paper-table3
-  quickstart routing smoke sums tabmwp word-problems
+recipes: clevr-comparison clevr-cpu clevr-routing own-data paper-aitz paper-clevr paper-geoqa paper-gsm8k paper-table2
+  paper-table3 quickstart routing smoke sums tabmwp word-problems

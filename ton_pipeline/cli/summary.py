@@ -7,6 +7,7 @@ from pathlib import Path
 from ton_pipeline.results.report.advice import advice
 from ton_pipeline.results.report.findings import Findings, findings
 from ton_pipeline.results.report.origin import kept_steps, origin_of
+from ton_pipeline.results.warehouse.query import rows_of
 from ton_pipeline.runtime.inventory import Inventory
 from ton_pipeline.runtime.plan import Plan
 from ton_pipeline.runtime.store.tables import Record
@@ -25,6 +26,7 @@ def summary(inventory: Inventory, experiment: str) -> list[str]:
     own, baseline = found.judged, found.baseline
     lines = [f"{experiment}, on {own['n']} {found.split} examples:", _result(own), *_budgets(inventory, found)]
     lines += [f"  {line}" for line in kept_steps(origin_of(inventory, found).stages)] * (own["seeds"] == 1)
+    lines += _as_it_was(inventory, found)
     step = advice(found)
     last = f"Next, {step.step}: {_command(plan, *step.command)}"
     if baseline is None:
@@ -46,6 +48,18 @@ def _result(way: Record, before: str = "", after: str = "") -> str:
         f"  {before}{way['arm']}{FORCED.get(way['mode'], '')}{after} is right on {way['accuracy']:.1%} "
         f"with {way['mean_tokens']:.1f} output tokens{skips}."
     )
+
+
+def _as_it_was(inventory: Inventory, found: Findings) -> list[str]:
+    """A model that already thinks is what its user would otherwise serve."""
+    if not any("think_block" in each.metrics for each in origin_of(inventory, found).stages.values()):
+        return []
+    way = {"experiment": found.experiment, "arm": found.arm, "split": found.split, "checkpoint": "base", "mode": "auto"}
+    rows = rows_of(inventory.plan.project, "skip_stats", way)[: found.judged["checkpoint"] != "base"]
+    return [
+        f"  Before training it was right on {row['accuracy']:.1%} with {row['mean_tokens']:.1f} output tokens."
+        for row in rows
+    ]
 
 
 def _budgets(inventory: Inventory, found: Findings) -> list[str]:

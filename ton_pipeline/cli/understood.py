@@ -34,7 +34,7 @@ def understood(project: Project, dataset: Artifact, wording: str) -> list[str]:
         others = len(accepted(example.answer)) - 1 if example.kind in LISTING else 0
         # A user's function runs only in a stage's worker, which ends whatever it starts.
         asked = example.question if is_plugin(wording) else template(project, wording)(example, UNIT)
-        how = f"as `{wording}` will get it" if is_plugin(wording) else "as the model will see it"
+        how = f"as `{wording}` will get it" if is_plugin(wording) else "as a model that does not yet think will see it"
         lines.append(f"An example of the kind {example.kind}, {how}:")
         lines += [f"  [{image}]" for image in example.images]
         lines += [f"  {line}" for line in _short(asked).splitlines()]

@@ -16,17 +16,17 @@ def grpo_loss(token_loss_BC: Tensor, sampled_BC: Tensor, length_B: Tensor) -> Te
     return ((token_loss_BC * sampled_BC).sum(-1) / length_B).mean()
 
 
-def policy_loss(log_probs_BC: Tensor, advantage_B: Tensor) -> Tensor:
-    """-A_i π(o_it) / π_old(o_it) for each token.
+def policy_loss(
+    log_probs_BC: Tensor, advantage_B: Tensor, old_BC: Tensor | None = None, bounds: tuple[float, float] = (0.8, 1.2)
+) -> Tensor:
+    """-min(r A_i, clip(r, bounds) A_i) for each token, where r = π(o_it) / π_old(o_it)."""
+    ratio_BC = probability_ratio(log_probs_BC, old_BC)
+    return -torch.minimum(advantage_B[:, None] * ratio_BC, advantage_B[:, None] * ratio_BC.clamp(*bounds))
 
-    Each batch of rollouts makes one update, so π_old is π without its gradient. The ratio is 1, and is never clipped.
-    """
-    return -advantage_B[:, None] * probability_ratio(log_probs_BC)
 
-
-def probability_ratio(log_probs: Tensor) -> Tensor:
-    """π / π_old. Its value is 1, and its gradient that of log π."""
-    return (log_probs - log_probs.detach()).exp()
+def probability_ratio(log_probs: Tensor, old: Tensor | None = None) -> Tensor:
+    """π / π_old. In a batch's first step π_old is π without its gradient, so this is 1 with the gradient of log π."""
+    return (log_probs - (log_probs.detach() if old is None else old)).exp()
 
 
 def importance_weights(log_probs_BC: Tensor, engine_log_probs_BC: Tensor, most: float) -> Tensor:

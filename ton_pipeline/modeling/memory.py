@@ -1,7 +1,7 @@
 """The memory that tensors take on one device, by arithmetic on a model's configuration. All sizes are in bytes."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Self
 
@@ -31,6 +31,8 @@ class Tower:
     recurrent: float = 0
     """The bytes that a layer with linear attention keeps of one token, beyond those of any other."""
     recurrent_share: float = 0
+    widest: int = 0
+    """The intermediate width of the widest MLP, where they differ."""
 
     def kept(self, width: int, *, trained: bool, fused: bool) -> float:
         """What one layer keeps of one token for the gradient. `trained` is whether its own weights are."""
@@ -46,8 +48,9 @@ class Tower:
 
     def backward(self, tokens: int, width: int, *, trained: bool, checkpointing: bool, fused: bool) -> float:
         """What one layer's backward pass adds: the gradients inside its MLP, and all that it computes again."""
-        again = checkpointing * (self.kept(width, trained=trained, fused=fused) + self.recurrent)
-        return tokens * (again + 2 * width * self.intermediate)
+        layer = replace(self, intermediate=self.widest or self.intermediate)
+        again = checkpointing * (layer.kept(width, trained=trained, fused=fused) + self.recurrent)
+        return tokens * (again + 2 * width * layer.intermediate)
 
     def working(self, tokens: int, width: int) -> float:
         """What is alive in the middle of a layer, with no gradient."""
@@ -144,6 +147,7 @@ def _text_tower(layers: Any, hidden: int) -> Tower:
         norms=sum(name.endswith("norm") for name, _ in layers[0].named_children()),
         recurrent=max(map(_delta_rule_bytes, recurrent), default=0),
         recurrent_share=len(recurrent) / len(layers),
+        widest=max(layer.mlp.down_proj.in_features for layer in layers),
     )
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -45,6 +46,8 @@ def probe(project: Project, nodes: list[Node], size: int, scratch: Path, report:
     )
     wording, thoughts = template(project, params.prompt.template), _first(nodes, ThoughtsParams)
     examples = sorted(read_examples(project, dataset), key=_place)
+    if thoughts and not thoughts.thoughts.supplied:
+        examples = [replace(example, thought=None) for example in examples]
     if not (train := [example for example in examples if example.split == "train"]):
         raise TonError("The probe asks training rows, so that the test split stays unseen, and the dataset has none.")
     max_tokens, batch_size = params.evaluate.max_tokens, params.evaluate.batch_size

@@ -41,9 +41,7 @@ def test_what_cannot_be_trained_is_refused(project, keys, cause):
     assert cause in plan(project).broken["exp"]
 
 
-def test_a_model_without_the_fast_path_is_refused_even_where_its_thoughts_are_stored(project, tiny):
-    write_experiment(project, tiny_experiment(project, tiny("llava")))
-    run(project, stages=["dataset", "thoughts"])
-    write_experiment(project, routed(project, tiny("llava")))
-    with pytest.raises(TonError, match="think_price: `llava` models do not support it"):
+def test_a_model_without_a_gated_mlp_is_refused_before_it_trains(project, tiny):
+    write_experiment(project, routed(project, tiny("phi3")))
+    with pytest.raises(TonError, match="which `phi3` models lack"):
         run(project)

@@ -81,8 +81,8 @@ def grpo_step(
     project, folder, tuning, beta, *, ours, groups=GROUPS, images=1, max_pixels=12544, sharded=False, **options
 ):
     source = model_source(project, folder, max_pixels)
-    options = {"prompts_per_step": len(groups), "prompts_per_pass": 2, "temperature": 0.8} | options
-    settings = Grpo(steps=1, generations=4, beta=beta, learning_rate=1e-3, max_tokens=500, **options)
+    options = {"steps": 1, "prompts_per_step": len(groups), "prompts_per_pass": 2, "temperature": 0.8} | options
+    settings = Grpo(generations=4, beta=beta, learning_rate=1e-3, max_tokens=500, **options)
     completions = [source.prompter.target(text) for group in groups for text in group]
     rewards, args = (
         GroupRewards(settings, Scorer(project), source.prompter, RolloutLog([])),
@@ -131,6 +131,16 @@ def test_grpo_with_one_call_of_a_variable_length_kernel(project, tiny, family, m
     monkeypatch.setattr(attention, "kernel_for", lambda *_: varlen.one_by_one)
     monkeypatch.delattr(attention, "_Blocks")
     assert_same(*(grpo_step(project, tiny(family), TUNINGS["vision"], 0.04, ours=o, images=2) for o in (True, False)))
+
+
+def test_a_second_step_on_a_batch_is_clipped_as_by_trl(project, tiny):
+    def second_step(ours, high):
+        trl = {"num_iterations": 2, "epsilon": 0.02, "epsilon_high": high, "adam_epsilon": 1e-3}
+        return grpo_step(project, tiny("llama"), TUNINGS["lora"], 0.04, ours=ours, steps=2, trl=trl)
+
+    assert_same(ours := second_step(True, 0.01), second_step(False, 0.01))
+    with pytest.raises(AssertionError):
+        assert_same(ours, second_step(True, 0.3))
 
 
 def test_a_pass_of_groups_without_spread_adds_nothing(project, tiny):

@@ -67,6 +67,16 @@ def test_each_gpu_recipe_fits_the_cards_that_it_names(estimate, recipe, model, g
 
 
 @needs_data
+@pytest.mark.parametrize(
+    ("model", "billions"), [("qwen3.5-0.8b", 0.85), ("qwen3-4b", 4.02), ("gemma-3-4b", 4.3), ("gemma-4-e2b", 5.1)]
+)
+def test_every_family_has_an_estimate(estimate, model, billions):
+    rows, _ = estimate({"model": str(DATA / "model_configs" / model), "dataset": {"source": "scenes"}}, 80, 1)
+    (sft,) = (row for row in rows if row["stage"] == "sft")
+    assert sft["parts"]["weights"] == pytest.approx(2 * billions, rel=0.04)
+
+
+@needs_data
 def test_with_four_bits_own_data_fits_16_gb(estimate):
     experiment = yaml.safe_load(recipes()["own-data"].read_text()) | {"model": str(DATA / "model_configs/qwen3-vl-4b")}
     assert "`tuning.bits: 4`" in estimate(experiment | {"grpo": {"engine": "transformers"}}, 12, 1)[1]

@@ -191,7 +191,7 @@ def test_every_stage_runs(project, tiny, family, overrides):
     run(project, events=(events := []))
     assert sql(project, "select count(*), min(n), max(n) from skip_stats") == [(10, 3, 3)]
     assert sql(project, "select count(*) from rollouts") == [(8,)]
-    assert any("falls back to stock TRL" in event.text for event in events) == (family == "llava")
+    assert any("no fast path" in event.text for event in events) == (family == "llava")
 
 
 def test_the_schedule_shows_every_example_once_an_epoch():

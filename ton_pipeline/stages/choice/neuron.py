@@ -126,7 +126,8 @@ class Neuron:
         kept = [token for token in tokens[counts.argsort(descending=True, stable=True)].tolist() if token != self._skip]
         fixed_CH = self._head.weight[[self._skip, *kept[: len(scale_H) // 4]]].double() * scale_H
         moment_HH = sum(rows.float().T @ rows.float() for rows in self._head.weight.split(8 * CHUNK))
-        free_HC = torch.linalg.solve(_ridged(scale_H[:, None] * moment_HH * scale_H, 1e-6, relative=True), fixed_CH.T)
+        ridge = 1 if self._last.after else 1e-6  # a long d would crowd the other neurons out of a norm after the MLP
+        free_HC = torch.linalg.solve(_ridged(scale_H[:, None] * moment_HH * scale_H, ridge, relative=True), fixed_CH.T)
         direction_H: Tensor = free_HC @ torch.linalg.pinv(fixed_CH @ free_HC, hermitian=True)[:, 0]
         return direction_H
 

@@ -25,8 +25,9 @@ WORK_PER_SAVE = 20
 
 
 class Checkpoints(TrainerCallback):
-    def __init__(self, job: Job[Any], earlier: Path | None = None) -> None:
-        """`earlier` is where to start if this run has no checkpoint of its own."""
+    def __init__(self, job: Job[Any], earlier: Path | None = None, batch_steps: int = 1) -> None:
+        """`earlier` is where to start without a checkpoint of its own. None falls within a batch's `batch_steps`."""
+        self._batch_steps = batch_steps
         self.job, self.file = job, job.project.checkpoint(job.key)
         self._saved = self._read(self.file) or self._read(earlier)
         self.step: int = self._saved.get("step", 0)
@@ -50,7 +51,7 @@ class Checkpoints(TrainerCallback):
         set_seed(seed_of(args.seed, state.global_step, ranks.own()))
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        due = time.monotonic() - self._since >= self._interval
+        due = time.monotonic() - self._since >= self._interval and state.global_step % self._batch_steps == 0
         if state.global_step < state.max_steps and ranks.gather(due)[0]:
             start = time.monotonic()
             self.save(state.global_step, self.file)

@@ -69,6 +69,7 @@ class RolloutLog:
         self.records = records
         self.groups: list[list[Record]] = []
         """This rank's, in the current step."""
+        self._last: list[list[Record]] = []
 
     def end_step(self, step: int) -> Record:
         """Adds every rank's groups to `records`, and returns the step's metrics.
@@ -77,6 +78,7 @@ class RolloutLog:
         """
         groups, self.groups = [group for own in ranks.gather(self.groups) for group in own], []
         self.records += (record for group in groups for record in group)
+        groups = self._last = groups or self._last  # a further step on a batch has that batch's metrics
         means = {
             "reward": "reward",
             "skip_rate": "skipped",

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ton_pipeline.runtime.experiment.section import MEMORY_ONLY, Count, Positive, Rate, Section, named
+from ton_pipeline.runtime.experiment.section import MEMORY_ONLY, Count, Positive, Rate, Section, named, unset
 from ton_pipeline.runtime.experiment.settings import EngineName
 from ton_pipeline.stages.sft.keys import SftKeys, Trl
 
@@ -13,6 +13,20 @@ class GrpoTrl(Trl):
     loss_type: Literal["grpo", "dr_grpo"] | None = None
     use_bias_correction_kl: bool | None = None
     vllm_importance_sampling_clip_max: Positive | None = None
+    num_iterations: Count | None = Field(default=None, exclude_if=unset)
+    """Optimizer steps on each batch of rollouts, by default 1. `grpo.steps` counts them all."""
+    epsilon: Rate | None = Field(default=None, exclude_if=unset)
+    """From a batch's second step on, a token's probability ratio is clipped this far below 1. By default 0.2."""
+    epsilon_high: Positive | None = Field(default=None, exclude_if=unset)
+    """The same above 1. By default `epsilon`."""
+
+    @model_validator(mode="after")
+    def _clipping_can_act(self) -> Self:
+        if (self.num_iterations or 1) == 1 and (self.epsilon, self.epsilon_high) != (None, None):
+            raise ValueError(
+                "with one step on each batch the ratio is 1, and nothing is clipped. Set `num_iterations: 2`."
+            )
+        return self
 
 
 class Grpo(Section):
@@ -56,11 +70,17 @@ class Grpo(Section):
     @model_validator(mode="after")
     def _routable(self) -> Self:
         key = self.price_key()
+        if self.steps % self.iterations:
+            raise ValueError("`steps` must be a multiple of `trl.num_iterations`.")
         if key and (self.skip_bonus or self.skip_reward):
             raise ValueError(f"`{key}` takes the place of `skip_bonus` and `skip_reward`. Keep one of them.")
         if key and (self.generations < 4 or self.generations % 2):
             raise ValueError(f"`{key}` halves each group between the modes. Make `generations` even, from 4.")
         return self
+
+    @property
+    def iterations(self) -> int:
+        return self.trl.num_iterations or 1
 
     def price_key(self) -> str | None:
         """The key that turns on the routed objective, if any does."""

@@ -1,5 +1,6 @@
 """The grpo stage: the model learns from rewards when to skip."""
 
+import math
 from statistics import fmean
 from typing import Any
 
@@ -38,8 +39,9 @@ def run(job: Job[GrpoParams]) -> Metrics:
     prompts = [task.prompt for task in tasks]
     settings = edited(settings, {"prompts_per_pass": training.micro_batch(job, source, prompts)})
     args = grpo_config(settings, shared)
-    checkpoints, size = Checkpoints(job, shorter_run(job)), settings.prompts_per_step
-    order = training.schedule(len(tasks), settings.steps, size, args.seed)[checkpoints.step * size :]
+    checkpoints, size = Checkpoints(job, shorter_run(job), settings.iterations), settings.prompts_per_step
+    batches, done = math.ceil(settings.steps / settings.iterations), checkpoints.step // settings.iterations
+    order = training.schedule(len(tasks), batches, size, args.seed)[done * size :]
     scorer = scorer_of(source, job.params.scoring)
     log = RolloutLog(checkpoints.records["rollouts"])
     rewards = GroupRewards(settings, scorer, source.prompter, log)

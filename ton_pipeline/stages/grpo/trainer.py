@@ -4,7 +4,9 @@ TRL keeps the optimizer loop and the reference model. This class makes the rollo
 `PlainModel` it computes each sequence whole, for the families that have no fast path.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -27,6 +29,13 @@ from ton_pipeline.stages.grpo.groups import Group, Rollout, Task, group_modes
 
 def _unused_reward(**_: Any) -> list[float]:
     raise AssertionError("TRL asks for a reward function, but this trainer computes the rewards")
+
+
+@dataclass
+class _Pass:
+    groups: list[Group]
+    old_BC: Tensor | None = None
+    """The log-probabilities under the weights that sampled them. The first step on the batch sets them."""
 
 
 class PackedGrpoTrainer(GRPOTrainer):
@@ -52,13 +61,14 @@ class PackedGrpoTrainer(GRPOTrainer):
         if sharded and isinstance(packed, PackedModel):
             shard(packed)
         # TRL builds a full-tuning reference with the policy's attention, so that too is ours.
-        places = args.max_steps * args.generation_batch_size // args.num_generations
+        places = math.ceil(args.max_steps / args.num_iterations) * args.generation_batch_size // args.num_generations
         dataset = Dataset.from_dict({"place": range(places - len(order), places), "row": order})
         super().__init__(model, _unused_reward, args, train_dataset=dataset, processing_class=prompter.processor)
         self.packed, self.engine, self.tasks, self.reward_group = packed, engine, tasks, reward_group
         self._modes = group_modes(self.num_generations, routed=routed)
         self._trains_choice = routed and trains_choice
-        self._passes: list[list[Group]] = []
+        self._batch: list[_Pass] = []
+        self._passes: list[_Pass] = []
         self._forcing = prompter.forcing
         self._kl: list[float] = []
         self._reference: PackedModel | PlainModel | None = None
@@ -71,10 +81,11 @@ class PackedGrpoTrainer(GRPOTrainer):
 
     def _prepare_inputs(self, generation_batch: Any) -> Any:
         """The groups of the next pass. TRL hands every pass of a step the same batch, with each row G times."""
-        if not self._passes:
+        if not self._passes and self.state.global_step % self.num_iterations == 0:
             groups = self._roll_out(generation_batch[:: self.num_generations])
             size = self.args.per_device_train_batch_size // self.num_generations
-            self._passes = [groups[start : start + size] for start in range(0, len(groups), size)]
+            self._batch = [_Pass(groups[start : start + size]) for start in range(0, len(groups), size)]
+        self._passes = self._passes or list(self._batch)
         return self._passes.pop(0)
 
     def _roll_out(self, batch: list[dict[str, int]]) -> list[Group]:
@@ -94,23 +105,25 @@ class PackedGrpoTrainer(GRPOTrainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        groups: list[Group] = inputs
+        groups: list[Group] = inputs.groups
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         reference_BC = self._reference_log_probs(groups) if self.beta else None
         log_probs_BC = self._log_probs(self.packed, model, groups)
+        old_BC = inputs.old_BC = log_probs_BC.detach() if inputs.old_BC is None else inputs.old_BC
         length_B = log_probs_BC.new_tensor([len(rollout.ids) for rollout in rollouts])
         forced_B = log_probs_BC.new_tensor([rollout.forced for rollout in rollouts])
         place_C = torch.arange(log_probs_BC.shape[1], device=log_probs_BC.device)
         sampled_BC = (forced_B[:, None] <= place_C) & (place_C < length_B[:, None])
 
-        token_loss_BC = losses.policy_loss(log_probs_BC, log_probs_BC.new_tensor(self._advantages(groups)))
+        advantage_B, bounds = old_BC.new_tensor(self._advantages(groups)), (1 - self.epsilon_low, 1 + self.epsilon_high)
+        token_loss_BC = losses.policy_loss(log_probs_BC, advantage_B, old_BC, bounds)
         if any(rollout.engine_log_probs for rollout in rollouts):
-            engine_BC, most = _engine_log_probs(rollouts, log_probs_BC), self.args.vllm_importance_sampling_clip_max
-            token_loss_BC = token_loss_BC * losses.importance_weights(log_probs_BC, engine_BC, most)
+            engine_BC, most = _engine_log_probs(rollouts, old_BC), self.args.vllm_importance_sampling_clip_max
+            token_loss_BC = token_loss_BC * losses.importance_weights(old_BC, engine_BC, most)
         if reference_BC is not None:
             kl_BC = losses.kl_penalty(log_probs_BC, reference_BC)
             if self.args.use_bias_correction_kl:
-                kl_BC = kl_BC * losses.probability_ratio(log_probs_BC)
+                kl_BC = kl_BC * losses.probability_ratio(log_probs_BC, old_BC)
             token_loss_BC = token_loss_BC + self.beta * kl_BC
             total, count = self.accelerator.reduce(torch.stack([kl_BC.detach()[sampled_BC].sum(), sampled_BC.sum()]))
             self._kl.append(float(total / count.clamp(min=1)))

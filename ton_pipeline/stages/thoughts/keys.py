@@ -11,6 +11,8 @@ from ton_pipeline.runtime.experiment.settings import EngineName
 class Thoughts(Section):
     engine: EngineName = "auto"
     """`auto` is vLLM where it is installed beside a CUDA GPU, or where `vllm.python` is set."""
+    supplied: bool = Field(default=True, exclude_if=bool)
+    """Use the thoughts that rows bring. With `false`, the model writes them all."""
     teacher: str | None = None
     """Another model, by its name on `server`, that writes the thoughts in place of the base model."""
     template: Annotated[str, named("reverse")] = "reverse"

@@ -47,8 +47,8 @@ Task = tuple[Example, Prompt]
 def run(job: Job[ThoughtsParams]) -> Metrics:
     settings, source, examples = job.params.thoughts, model_of(job), training_examples(job)
     engine = "server" if settings.teacher else str(source.engine)
-    results = {example.example_id: _own_thought(example, source.prompter) for example in examples if example.thought}
-    results |= _write_missing(job, source, engine, [example for example in examples if not example.thought])
+    results = {e.example_id: _supplied(e, source.prompter) for e in examples if e.thought and settings.supplied}
+    results |= _write_missing(job, source, engine, [e for e in examples if e.example_id not in results])
 
     records = [{"example_id": example.example_id, **results[example.example_id]} for example in examples]
     if (cut_off := sum(record.get("cut_off", False) for record in records)) > LARGE_LOSS * len(records):
@@ -117,7 +117,7 @@ def reverse_think(
     return [results[index] for index in range(len(tasks))]
 
 
-def _own_thought(example: Example, prompter: Prompter) -> Record:
+def _supplied(example: Example, prompter: Prompter) -> Record:
     assert example.thought is not None
     fault = "holds a tag" if prompter.control.search(example.thought) else None
     return {"thought": example.thought, "origin": "source", "fault": fault}

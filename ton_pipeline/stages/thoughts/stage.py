@@ -62,7 +62,7 @@ class ThoughtsStage(Stage[ThoughtsParams]):
         return {"thoughts.max_rejected": 1}
 
     def work(self, params: ThoughtsParams, examples: list[Example]) -> float:
-        return sum(example.split == "train" and not example.thought for example in examples)
+        return sum(each.split == "train" and not (each.thought and params.thoughts.supplied) for each in examples)
 
 
 def _params(scope: Scope) -> ThoughtsParams:
