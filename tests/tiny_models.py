@@ -17,10 +17,14 @@ from ton_pipeline.project import Project
 FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl"]
 TEXT_FAMILIES = ["llama", "qwen2"]
 NEWER_FAMILIES = ["qwen3_5", "qwen3_vl_thinking", "qwen3", "gemma3", "gemma3_text", "gemma4", "smolvlm2"]
+WIDE = {"width": 128, "vision_width": 64, "head": 64}
+"""vLLM has no kernels for narrower heads."""
 QWEN_VARIANTS = {
     "qwen3_5": {"family": "qwen3_5", "template": "qwen3_5_think", "layers": 3},
     "qwen3_vl_thinking": {"family": "qwen3_vl", "template": "qwen3_5_think"},
     "qwen3_vl_instruct": {"family": "qwen3_vl"},
+    "wide_thinking": {"family": "qwen3_vl", "template": "qwen3_5_think", **WIDE},
+    "wide_instruct": {"family": "qwen3_vl", **WIDE},
 }
 """Their think tags are tokens of their own."""
 SAYS = "I count big shapes"
@@ -36,8 +40,8 @@ def builder(root):
     def make(family, folder):
         if family == "talking":
             return _talking(shutil.copytree(build("qwen2_5_vl"), folder))
-        if family == "wide":  # vLLM has no kernels for narrower heads
-            save_random_qwen(folder, width=128, vision_width=64, head=64)
+        if family == "wide":
+            save_random_qwen(folder, **WIDE)
         elif family in (*TEXT_FAMILIES, "qwen3", "olmo2", "phi3"):  # the last two have no fast path
             _text_only(folder, family)
         elif family in QWEN_VARIANTS:
@@ -52,7 +56,7 @@ def builder(root):
         model = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder)
         for name, weight in model.named_parameters():
             if weight.ndim == 2 and ("_proj" in name or "lm_head" in name):
-                weight.data = weight.data * (3 if family == "wide" else 8)
+                weight.data = weight.data * (3 if family.startswith("wide") else 8)
         model.save_pretrained(folder)
         return folder
 

@@ -71,6 +71,19 @@ def serve(tmp_path):
         process.wait()
 
 
+@pytest.fixture
+def gaps(monkeypatch):
+    """For each pass, how far vLLM's log-probabilities are from the trainer's."""
+    weigh, found = losses.importance_weights, []
+
+    def spy(ours, theirs, most):
+        found.append(float((ours - theirs).detach().abs().max()))
+        return weigh(ours, theirs, most)
+
+    monkeypatch.setattr(losses, "importance_weights", spy)
+    return found
+
+
 def on(engine, experiment, *sections):
     return experiment | {name: experiment.get(name, {}) | {"engine": engine} for name in sections}
 
@@ -140,14 +153,7 @@ def sampling_on(engine, project, model, serve, **tuning):
     ("engine", "method"),
     [pytest.param("vllm", "full", marks=pytest.mark.ci), ("vllm", "lora"), ("server", "full"), ("server", "lora")],
 )
-def test_rollouts_follow_the_trained_weights(project, tiny, serve, monkeypatch, engine, method):
-    weigh, gaps = losses.importance_weights, []
-
-    def spy(ours, theirs, most):
-        gaps.append(float((ours - theirs).detach().abs().max()))
-        return weigh(ours, theirs, most)
-
-    monkeypatch.setattr(losses, "importance_weights", spy)
+def test_rollouts_follow_the_trained_weights(project, tiny, serve, gaps, engine, method):
     write_experiment(project, sampling_on(engine, project, tiny("wide"), serve, method=method))
     run(project, stages=["dataset", "grpo"])
     assert len(gaps) == 6
@@ -171,6 +177,22 @@ def test_checkpoints_are_evaluated_as_by_the_embedded_engine(
     write_experiment(embedded, on("transformers", experiment, "evaluate"))
     assert run(embedded) == ["exp/ton/predictions", "exp/ton/scores"]
     assert_same_predictions(project, embedded)
+
+
+@pytest.mark.parametrize("family", ["wide_thinking", "wide_instruct"])
+def test_a_native_block_and_trained_think_tokens_reach_vllm(project, tmp_path_factory, tiny, serve, gaps, family):
+    experiment = sampling_on("vllm", project, tiny(family), serve, method="lora")
+    experiment["sft"] = {"steps": 3, "batch_size": 4, "learning_rate": 0.01}
+    experiment["grpo"] |= {"steps": 1, "think_price": 0.1, "max_tokens": 28}
+    experiment["evaluate"] |= {"checkpoints": ["grpo"], "modes": ["auto", "think", "skip"], "timed": 0}
+    write_experiment(project, on("vllm", experiment, "evaluate"))
+    run(project)
+    assert 0 < max(gaps) < 0.01
+    embedded = Project(shutil.copytree(project.root, tmp_path_factory.mktemp("embedded"), dirs_exist_ok=True))
+    write_experiment(embedded, on("transformers", experiment, "evaluate"))
+    run(embedded)
+    query = "select completion, prompt_tokens, round(ln(p_skip), 1) from predictions order by mode, example_id"
+    assert sql(project, query) == sql(embedded, query)
 
 
 def test_an_export_answers_in_vllm_as_it_was_evaluated(tmp_path, tiny, monkeypatch):

@@ -2,11 +2,12 @@ import copy
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.helpers import SKIP, example, model_source
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines.features import FeatureCache
-from ton_pipeline.modeling import attention, linear
+from ton_pipeline.modeling import attention, head, linear
 
 
 @pytest.fixture
@@ -95,3 +96,11 @@ def test_a_linear_layer_on_onednn_equals_torchs_own(frozen):
         (output.sum() + output[0].square().sum()).backward()
         results.append([output, own.grad, layer.weight.grad, layer.bias.grad])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
+
+
+def test_the_benchmark_can_count_the_operations_of_a_chunked_frozen_head(monkeypatch):
+    monkeypatch.setattr(head, "LOGITS", 20)
+    frozen, hidden = torch.nn.Linear(4, 10, bias=False).requires_grad_(False), torch.randn(6, 4, requires_grad=True)
+    with FlopCounterMode(display=False) as counter:
+        head.log_probs(frozen, hidden, torch.arange(6), torch.arange(6), 1).sum().backward()
+    assert counter.get_total_flops() == 2 * (2 * 6 * 4 * 10)  # once forward and once backward

@@ -30,7 +30,7 @@ def log_probs(
         return logits_CV.log_softmax(-1, dtype=torch.float32).gather(-1, tokens_C[:, None])[:, 0]
 
     def with_its_gradient(hidden_CD: Tensor, tokens_C: Tensor) -> Tensor:
-        held_CD = hidden_CD.detach().requires_grad_()
+        held_CD = hidden_CD.detach().requires_grad_().clone()  # torch's counter of operations refuses a leaf
         (gradient_CD,) = torch.autograd.grad((values_C := scored(held_CD, tokens_C)).sum(), held_CD)
         return values_C.detach() + ((hidden_CD - hidden_CD.detach()) * gradient_CD).sum(-1)
 
