@@ -79,11 +79,13 @@ def test_attention_by_products_equals_the_fused_kernel(monkeypatch, masked):
 
 
 def test_a_long_branch_attends_as_under_its_mask(monkeypatch):
-    monkeypatch.setattr(attention, "BLOCK_TOKENS", 2)
     generator = torch.Generator().manual_seed(0)
     query, key, value = (torch.randn(1, *shape, 8, generator=generator) for shape in ((6, 9), (3, 12), (3, 12)))
     masks = None, torch.ones(9, 12, dtype=torch.bool).tril(3)
-    torch.testing.assert_close(*(attention._attend(query, key, value, mask, 0.3) for mask in masks))
+    for block_tokens in (2, 256):
+        monkeypatch.setattr(attention, "BLOCK_TOKENS", block_tokens)
+        with FlopCounterMode(display=False):  # as the benchmark runs it
+            torch.testing.assert_close(*(attention._attend(query, key, value, mask, 0.3) for mask in masks))
 
 
 @pytest.mark.parametrize("frozen", [False, True])

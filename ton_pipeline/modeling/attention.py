@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -189,8 +188,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scal
         square = pad(query, (0, 0, before, 0)) if before else query
         output = scaled_dot_product_attention(square, key, value, is_causal=True, scale=scale, enable_gqa=query.is_cpu)
         return output[:, :, before:]
-    # On CUDA this bias picks a kernel that never builds the mask.
-    mask = causal_lower_right(query.shape[2], key.shape[2]) if mask is None else mask
+    if mask is None:
+        mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril(before)
     return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=not query.is_cuda)
 
 
