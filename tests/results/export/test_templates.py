@@ -113,6 +113,25 @@ def test_a_system_turn_and_text_content_are_kept(prompter):
     ],
 )
 def test_a_reply_is_split_and_no_text_is_lost(prompter, completion, thinking, content):
+    assert_split(prompter, completion, thinking, content)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+def test_a_thinking_models_template_leaves_it_the_choice(tiny, family):
+    prompter = Prompter(tiny(family), Image(), system=HOSTILE)
+    settings, forcing = settings_for(), prompter.forcing
+    trained = prompter._render(fill(settings.prompts["number"], example("How many?"), (1, 1)), 1)
+    for switch, start in (
+        ({}, ()),
+        ({"enable_thinking": False}, forcing.skip),
+        ({"enable_thinking": True}, forcing.thinking),
+    ):
+        assert prompter.encode(rendered(prompter, "How many?", settings, **switch)) == prompter.encode(trained) + start
+    assert_split(prompter, prompter.completion("Two.", "2", "tags"), "Two.", "2")
+    assert_split(prompter, prompter.completion(SKIP, "2", "boxed"), None, "\\boxed{2}")
+
+
+def assert_split(prompter, completion, thinking, content):
     ids = prompter.target(completion)[: -1 if completion.endswith("Cut o") else None]
     prefix = prompter.encode(rendered(prompter, "?", settings_for()))
     read = prompter.tokenizer.parse_response(list(ids), response_template(prompter), prefix=list(prefix))

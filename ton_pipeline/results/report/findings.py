@@ -55,7 +55,7 @@ class Findings:
         if self.malformed:
             return (
                 f"There is no verdict, because only {self.judged['format_rate']:.0%} of its replies are a think block "
-                "and then an answer block. The lengths of such replies say nothing about skipping."
+                "and then an answer. The lengths of such replies say nothing about skipping."
             )
         return "There is no verdict, because there is no baseline."
 

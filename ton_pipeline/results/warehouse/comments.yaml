@@ -27,7 +27,7 @@ columns:
   split: train, validation, test, or the name of an out-of-domain split.
   question: The question, without image markers.
   answer: The gold answer, as typed. Several accepted answers are a JSON list, and an option is its letter.
-  predicted_answer: The completion's one answer block, or all of a completion without tags. Otherwise NULL.
+  predicted_answer: The completion's one answer block, all of a completion without tags, or what a thinking model's reply marks. Otherwise NULL.
   source_image: The path of the example's first image file, from the project's folder. NULL where it had no file.
   train_image_hash: The training image of which it is a copy.
   kind: How the answer is matched.
@@ -40,7 +40,7 @@ columns:
   source_row: Where the row is in its source.
   rejects.source_row: Where the row is in its source. After the dataset stage, its example_id.
   reason: Why it was set aside.
-  origin: source, or reverse for one that the base model wrote.
+  origin: source, reverse for one that the base model wrote from the answer, or own for a thinking model's sample.
   step: The optimizer step, from 1.
   validation_steps.step: The optimizer steps before the evaluation. 0 is the model that GRPO starts from.
   utility: The mean reward under the stage's objective, less the price of a thought.
@@ -60,10 +60,10 @@ columns:
   seconds: Wall time.
   completion: The model's text, without the end token.
   skipped: Well-formed, with a blank think block.
-  correct: The one answer block matches the gold answer.
+  correct: The predicted answer matches the gold answer.
   correct_paper: The paper's scorer accepts it.
   correct_type: For an action, its type is right. Otherwise NULL.
-  format_ok: One think block, then one answer block, and nothing else.
+  format_ok: One think block, then one answer block or a thinking model's reply, and nothing else.
   truncated: It hit the token limit.
   prompt_tokens: Prompt tokens, the image's included.
   completion_tokens: Completion tokens, forced ones and the end token included.
