@@ -61,7 +61,10 @@ def draw_episodes(project):
         shutil.copytree(real, root / "train/general" / real.name)
 
 
-@pytest.mark.parametrize("recipe", ["smoke", "quickstart", "clevr-cpu", "paper-clevr"])
+@pytest.mark.parametrize(
+    "recipe",
+    ["smoke", "quickstart", *(pytest.param(each, marks=pytest.mark.slow) for each in ("clevr-cpu", "paper-clevr"))],
+)
 def test_counting(project, scale_down, recipe):
     arms = scale_down(recipe, SCENES)
     run(project, recipe)
@@ -106,6 +109,7 @@ def test_every_routed_arm_trains_the_choice(project):
     assert {node.parents["grpo"].stage.name for node in routed} == {"choice"}
 
 
+@pytest.mark.slow
 def test_routing_and_sums(project, scale_down):
     arms = scale_down("routing", SCENES, ["always-think", "adaptive"])
     run(project, "routing")

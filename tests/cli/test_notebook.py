@@ -4,6 +4,7 @@ from tests.helpers import write_experiment
 from ton_pipeline import TonError, open_project
 
 
+@pytest.mark.slow
 def test_a_notebook_runs_a_variant_and_reads_frames(project, finished, capsys):
     opened = open_project(project.root)
     results = opened.run("exp", set={"corpus.dropout": 0.2})

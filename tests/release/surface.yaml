@@ -45,8 +45,8 @@ keys:
   scoring: tolerance
   server: url api_key_env concurrency timeout retries
   sft: epochs steps batch_size examples_per_pass learning_rate max_tokens trl
-  thoughts: engine|auto|vllm|server|transformers teacher template max_tokens temperature attempts verify max_rejected
-    seed supplied
+  thoughts: engine|auto|vllm|server|transformers supplied teacher template max_tokens temperature attempts verify max_rejected
+    seed
   trl: activation_checkpointing adam_beta1 adam_beta2 adam_epsilon lr_scheduler_type max_grad_norm warmup_steps
     weight_decay
   tuning: method|lora|full rank vision bits

@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.helpers import ROOT, sql, ton, write_experiment
 from ton_pipeline.stages import STAGES
 
@@ -59,6 +61,7 @@ print({spec.key.to_user_string(): spec.description for spec in defs.resolve_all_
 """
 
 
+@pytest.mark.slow
 def test_it_appears_in_the_plan_the_ui_the_status_and_the_warehouse(project, tmp_path_factory):
     copy = tmp_path_factory.mktemp("package")
     stages = shutil.copytree(ROOT / "ton_pipeline", copy / "ton_pipeline") / "stages"

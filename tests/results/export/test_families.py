@@ -11,7 +11,7 @@ from ton_pipeline import Model
 from ton_pipeline.cli.export import export_arm
 from ton_pipeline.stages.dataset.examples import image_path
 
-IN_CI = ("qwen3_5", "gemma4", "llava")
+IN_CI = ("qwen3_5", "llava")
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from ton_pipeline.cli.app import app
 from ton_pipeline.cli.export import export_arm
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("olmo2", marks=pytest.mark.slow)])
 def test_the_export_answers_as_it_was_evaluated(project, tiny, family):
     experiment = tiny_experiment(project, tiny(family), tuning={"rank": 32})
     rows = [(f"What is {'1 + ' * n}1?", 1, "Ones.", "train" if n < 4 else "test") for n in range(6)]

@@ -65,6 +65,7 @@ def test_the_choice_is_learned_from_the_image_and_exported(project, swatches, me
         assert model.ask(image_path(project, image), "Which?").completion == completion
 
 
+@pytest.mark.slow
 def test_a_long_thought_must_gain_more_than_a_short_one(project, swatches):
     """A thought gains as much on green as on blue, where it is 37 tokens longer."""
     arms = {"cheap": {"grpo": {"token_price": 0.01, "think_price": 0.2}}, "dear": {"grpo": {"token_price": 0.06}}}

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from tests.helpers import example, model_source
-from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines.plain import PlainEngine
 from ton_pipeline.modeling.families import auto_class
 from ton_pipeline.modeling.sequences import Request

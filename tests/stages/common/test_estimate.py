@@ -7,6 +7,7 @@ import psutil
 import pytest
 import torch
 import yaml
+from transformers import Qwen2Config
 
 from tests.helpers import DATA, needs_data, nodes, run, sql, tiny_experiment, write_experiment
 from ton_pipeline import machine
@@ -74,6 +75,21 @@ def test_every_family_has_an_estimate(estimate, model, billions):
     rows, _ = estimate({"model": str(DATA / "model_configs" / model), "dataset": {"source": "scenes"}}, 80, 1)
     (sft,) = (row for row in rows if row["stage"] == "sft")
     assert sft["parts"]["weights"] == pytest.approx(2 * billions, rel=0.04)
+
+
+@needs_data
+def test_own_data_fits_24_gb_with_the_long_thoughts_of_a_thinking_model(estimate):
+    experiment = yaml.safe_load(recipes()["own-data"].read_text()) | {"model": str(DATA / "model_configs/qwen3-vl-4b")}
+    experiment |= {key: experiment.get(key, {}) | {"max_tokens": 2048} for key in ("thoughts", "grpo", "evaluate")}
+    del experiment["arms"]["always-think"], experiment["arms"]["never-think"], experiment["report"]
+    assert {row["fits"] for row in estimate(experiment, 24, 1)[0]} == {True}
+
+
+def test_paper_gsm8k_fits_its_cards(estimate, tmp_path):
+    sizes = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151936}
+    Qwen2Config(**sizes, num_attention_heads=12, num_key_value_heads=2).save_pretrained(tmp_path / "r1")
+    experiment = yaml.safe_load(recipes()["paper-gsm8k"].read_text()) | {"model": str(tmp_path / "r1")}
+    assert {row["fits"] for row in estimate(experiment, 80, 8)[0]} == {True}
 
 
 @needs_data

@@ -27,7 +27,7 @@ def test_p_skip_is_the_probability_of_the_whole_empty_block(project, tiny):
 def test_the_base_model_is_not_handicapped_by_the_format_and_a_cut_reply_is_no_skip(project, tiny, monkeypatch):
     replies = {"direct": "0", "auto": "0", "think": "<think>The left", "skip": f"{SKIP}<answer>0</answer>"}
 
-    def predict(engine, prompter, batch, max_tokens):
+    def predict(engine, prompter, batch, max_tokens, **_):
         record = {"prompt_tokens": 9, "completion_tokens": 3, "p_skip": 0.45, "frame": [1, 1]}
         return [
             {mode: record | {"completion": replies[mode], "truncated": mode == "think"} for mode in prompts}
@@ -48,6 +48,7 @@ def test_the_base_model_is_not_handicapped_by_the_format_and_a_cut_reply_is_no_s
     assert greedy_and_sampled == [(0, pytest.approx(0.45))]
 
 
+@pytest.mark.slow
 def test_the_batch_size_changes_no_completion(project, tiny):
     results = []
     for size in (1, 4):
