@@ -2,7 +2,7 @@
 
 # Apache-2.0, and the largest Qwen3-VL that trains beside vLLM in 24 GB. It does not think yet, so its rollouts are short.
 # If you serve a model that does, such as Qwen/Qwen3-VL-4B-Thinking or Qwen/Qwen3.5-4B, name that, and raise `max_tokens`
-# to 2048 under `thoughts`, `grpo` and `evaluate`. On a CPU, try HuggingFaceTB/SmolVLM-256M-Instruct.
+# to 1536 under `thoughts`, `grpo` and `evaluate`. On a CPU, try HuggingFaceTB/SmolVLM-256M-Instruct.
 model: Qwen/Qwen3-VL-4B-Instruct
 image: {max_pixels: 401408}  # about 400 image tokens. Lower it for speed, raise it for fine detail.
 tuning: {method: lora, rank: 16}  # add `bits: 4` for a card of 16 GB

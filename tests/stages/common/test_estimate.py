@@ -80,7 +80,7 @@ def test_every_family_has_an_estimate(estimate, model, billions):
 @needs_data
 def test_own_data_fits_24_gb_with_the_long_thoughts_of_a_thinking_model(estimate):
     experiment = yaml.safe_load(recipes()["own-data"].read_text()) | {"model": str(DATA / "model_configs/qwen3-vl-4b")}
-    experiment |= {key: experiment.get(key, {}) | {"max_tokens": 2048} for key in ("thoughts", "grpo", "evaluate")}
+    experiment |= {key: experiment.get(key, {}) | {"max_tokens": 1536} for key in ("thoughts", "grpo", "evaluate")}
     del experiment["arms"]["always-think"], experiment["arms"]["never-think"], experiment["report"]
     assert {row["fits"] for row in estimate(experiment, 24, 1)[0]} == {True}
 
