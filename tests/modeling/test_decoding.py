@@ -131,10 +131,10 @@ def test_a_batch_is_split_to_fit_the_free_memory(project, tiny, monkeypatch):
     source = model_source(project, tiny("qwen2_5_vl"))
     asked, sizes = prompts(source, project.root), []
     requests = [Request(prompt, seed) for seed in range(2) for prompt in asked]
-    engine, start = local_engine(source), decoding.Prefill
+    engine, start = local_engine(source), decoding.KvCache
     whole = engine.generate(requests, 12, 1)
     row = 2 * 2 * 16 * 4 * (max(len(prompt.ids) for prompt in asked) + 12)  # sides, layers, key width, bytes, tokens
     monkeypatch.setattr(decoding, "free_bytes", lambda device: 5 * row / decoding.CACHE_SHARE)
-    monkeypatch.setattr(decoding, "Prefill", lambda pack: sizes.append(len(pack.paths)) or start(pack))
+    monkeypatch.setattr(decoding, "KvCache", lambda prefill, rows: sizes.append(rows) or start(prefill, rows))
     assert engine.generate(requests, 12, 1) == whole
-    assert sizes == [2, 2]
+    assert sizes == [4, 4]

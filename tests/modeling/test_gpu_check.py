@@ -46,6 +46,7 @@ def test_it_passes_with_only_torch_and_transformers_importable():
     assert [check["passed"] for check in result["checks"]] == [True] * 12
     assert [row["workload"] for row in result["speed"]] == ["thoughts", "decoding"]
     assert result["speed"][0]["estimate_gb"] == pytest.approx(result["speed"][0]["peak_gb"], rel=0.15)
+    assert result["speed"][0]["peak_gb"] < result["speed"][0]["plain_peak_gb"]
 
 
 def top_left(query, key, value, lengths, scale):

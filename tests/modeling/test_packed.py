@@ -6,8 +6,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.helpers import SKIP, example, model_source
 from ton_pipeline.answers.prompts import think_prompt
+from ton_pipeline.bench.stopwatch import operation_counter
 from ton_pipeline.engines.features import FeatureCache
-from ton_pipeline.modeling import attention, head, linear
+from ton_pipeline.modeling import attention, head, lean_layers, linear, llama_layer, projection
+from ton_pipeline.stages.common.weights import trainable_model
+from ton_pipeline.stages.sft.keys import Tuning
 
 
 @pytest.fixture
@@ -98,6 +101,36 @@ def test_a_linear_layer_on_onednn_equals_torchs_own(frozen):
         (output.sum() + output[0].square().sum()).backward()
         results.append([output, own.grad, layer.weight.grad, layer.bias.grad])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2"])
+def test_a_layer_in_four_products_equals_transformers_own(project, tiny, monkeypatch, family, checkpointing):
+    source, results, calls = model_source(project, tiny(family)), [], []
+    model, rotate = trainable_model(source, "base", Tuning(rank=2), 0).train(), llama_layer._rotate
+    for name, weight in model.named_parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * ("lora" in name or "bias" in name or "norm" in name)
+    if checkpointing:
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    packed, trained = source.packed(model), [weight for weight in model.parameters() if weight.requires_grad]
+    prompt = source.prompter.prompt(example(project.root, 0, images=int(source.prompter.sees)), think_prompt)
+    rows = [(prompt, source.prompter.target(text)) for text in ("One, two.", "One, three.")]
+    monkeypatch.setattr(llama_layer, "_rotate", lambda *given: calls.append(1) or rotate(*given))
+    for precisions in ((), (torch.float32,)):
+        monkeypatch.setattr(lean_layers, "IN_PASSES", precisions)
+        log_probs = torch.cat(packed.log_probs(model, rows))
+        gradients = torch.autograd.grad(log_probs.sum(), trained)
+        with torch.no_grad(), model.disable_adapter():
+            results.append([log_probs, gradients, packed.log_probs(model, rows)])
+        assert bool(calls) == bool(precisions)
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_the_benchmark_counts_a_rearranged_weight_and_its_adapter():
+    adapter = projection.Adapter(torch.ones(4, 2), torch.ones(2, 10))
+    with torch.no_grad(), operation_counter() as counter:
+        projection.Projection([torch.nn.Linear(4, 10)], torch.float32)(torch.ones(6, 4), adapter)
+    assert counter.get_total_flops() == 2 * 6 * (4 * 10 + 4 * 2 + 2 * 10)
 
 
 def test_the_benchmark_can_count_the_operations_of_a_chunked_frozen_head(monkeypatch):

@@ -1,5 +1,6 @@
 """One side's clock. It waits for its turn before each round, so that the sides alternate and never overlap."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -31,6 +32,15 @@ def matmul_peak(dtype: torch.dtype, device: torch.device) -> float:
     return 2 * side**3 / min(times)
 
 
+def operation_counter() -> FlopCounterMode:
+    """torch's own passes over products in place, and over those of oneDNN."""
+    formulas = {
+        torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * math.prod(left) * right[1],
+        torch.ops.mkldnn._linear_pointwise: lambda rows, weight, *_, **__: 2 * math.prod(rows) * weight[0],
+    }
+    return FlopCounterMode(display=False, custom_mapping=formulas)
+
+
 class Stopwatch:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -42,7 +52,7 @@ class Stopwatch:
         self._connection.send("ready")
         if self._connection.recv() == "count":  # counting is slow, so that round's time is not used
             threads.MOST_AT_ONCE = 1  # the counter sees only this thread, and this round is the last
-            self._counter = FlopCounterMode(display=False)
+            self._counter = operation_counter()
             self._counter.__enter__()
         self._phases.clear()
         self._start = now()

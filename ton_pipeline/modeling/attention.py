@@ -177,8 +177,7 @@ def _mask(block: list[Branch], keys: Tensor, window: int | None, image_T: Tensor
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     if _products_are_faster(query, key, value):
-        causal = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(key.shape[2] - query.shape[2])
-        return _by_products(query, key, value, causal if mask is None else mask, scale)
+        return _by_products(query, key, value, _causal(query, key) if mask is None else mask, scale)
     if query.is_cuda:  # CUDA's masked kernel needs as many key heads as query heads
         repeats = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
@@ -188,9 +187,14 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scal
         square = pad(query, (0, 0, before, 0)) if before else query
         output = scaled_dot_product_attention(square, key, value, is_causal=True, scale=scale, enable_gqa=query.is_cpu)
         return output[:, :, before:]
-    if mask is None:
-        mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril(before)
+    mask = _causal(query, key) if mask is None else mask
     return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=not query.is_cuda)
+
+
+def _causal(query: Tensor, key: Tensor) -> Tensor:
+    """The queries are the last of the keys."""
+    queries, keys = query.shape[2], key.shape[2]
+    return torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
 
 
 def _products_are_faster(query: Tensor, key: Tensor, value: Tensor) -> bool:

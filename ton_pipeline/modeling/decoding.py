@@ -18,7 +18,7 @@ from ton_pipeline.modeling import head
 from ton_pipeline.modeling.families import placeholders
 from ton_pipeline.modeling.graphs import Replay
 from ton_pipeline.modeling.kv_cache import FixedKvCache, KvCache, Prefill, arrange
-from ton_pipeline.modeling.lean_layers import LeanLayers
+from ton_pipeline.modeling.llama_layer import Products
 from ton_pipeline.modeling.memory import Cached
 from ton_pipeline.modeling.packed import PackedModel
 from ton_pipeline.modeling.sequences import Generation, Prompt, Request
@@ -45,7 +45,6 @@ class _Sample:
 class EmbeddedEngine:
     def __init__(self, model: PackedModel) -> None:
         self.model = model
-        self._lean = LeanLayers(model.model, model.language_model)
         self._cached, self._never_sampled = Cached.of(model.language_model), placeholders(model.model.config)
         # Rotary frequencies that follow the length are chosen on the host, which a recording would leave out.
         follows_length = any(kind in str(model.language_model.rotary_emb.rope_type) for kind in ("dynamic", "longrope"))
@@ -53,12 +52,11 @@ class EmbeddedEngine:
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
-        with self._lean.in_place(max_tokens):
+        with self.model.lean.for_decoding(max_tokens) as products:
             done: dict[int, Generation] = {}
             for part in self._parts(requests, max_tokens):
-                done.update(
-                    zip(part, self._generate([requests[i] for i in part], max_tokens, temperature), strict=True)
-                )
+                generations = self._generate([requests[i] for i in part], max_tokens, temperature, products)
+                done.update(zip(part, generations, strict=True))
             return [done[index] for index in range(len(requests))]
 
     def _parts(self, requests: Sequence[Request], max_tokens: int) -> list[list[int]]:
@@ -76,7 +74,9 @@ class EmbeddedEngine:
             parts[-1] += indices
         return parts
 
-    def _generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
+    def _generate(
+        self, requests: Sequence[Request], max_tokens: int, temperature: float, products: Products | None
+    ) -> list[Generation]:
         model, ends = self.model, self.model.end_ids
         samples = [_Sample(request, random.Random(request.seed)) for request in requests]
         prompts = list(dict.fromkeys(request.prompt for request in requests))
@@ -84,7 +84,7 @@ class EmbeddedEngine:
 
         pack = model.pack([(prompt, ()) for prompt in prompts])
         prefill, last_R = Prefill(pack), torch.stack([path[-1] for path in pack.paths]).to(model.device)
-        hidden_RD, positions_AR = model.hidden(pack, prefill)[last_R], pack.positions_AT[:, last_R]
+        hidden_RD, positions_AR = model.hidden(pack, prefill, products)[last_R], pack.positions_AT[:, last_R]
         cache = (FixedKvCache if model.launch_bound else KvCache)(prefill, len(samples))
         del prefill
 
@@ -106,11 +106,11 @@ class EmbeddedEngine:
             cache.advance(parents)
             positions_AR = positions_AR[:, parents] + 1
             ids_R = torch.tensor([token for _, token in keys], device=model.device)
-            hidden_RD = self._step(ids_R, positions_AR, cache)
+            hidden_RD = self._step(ids_R, positions_AR, cache, products)
         return [Generation(tuple(s.ids), s.ids[-1] not in ends, tuple(s.forced_log_probs)) for s in samples]
 
-    def _step(self, ids_R: Tensor, positions_AR: Tensor, cache: KvCache) -> Tensor:
-        step = functools.partial(self.model.run, layout=cache)
+    def _step(self, ids_R: Tensor, positions_AR: Tensor, cache: KvCache, products: Products | None) -> Tensor:
+        step = functools.partial(self.model.run, layout=cache, products=products)
         if not isinstance(cache, FixedKvCache):
             return step(ids_R, positions_AR)
         inputs = [pad(each, (0, cache.rows - len(ids_R))) for each in (ids_R, positions_AR)]

@@ -1,9 +1,10 @@
-"""Lean stand-ins for a model's linear layers, for decoding. The real weights are never touched.
+"""Lean stand-ins for a model's linear layers. The real weights are never touched.
 
 A decoding step multiplies a few rows by every weight, so its time goes on what happens around each product: PEFT's
 bookkeeping, casts, and on a CPU the rearranging of the weight. The stand-ins do those once.
 """
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,82 +12,89 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ton_pipeline.modeling import llama_layer
+from ton_pipeline.modeling.llama_layer import Product, Products
+from ton_pipeline.modeling.projection import Projection, adapter_of, base_of
+
 MERGING_STEPS = 64
 """From this many steps on, merging an adapter takes less time than its own two products."""
+IN_PASSES = (torch.bfloat16,)
+"""The precisions whose training passes use the stand-ins too. In float32 their gain has not been measured."""
+Group = tuple[nn.Module, ...]
 
 
-class _Lean(nn.Module):
-    def __init__(self, layer: Any, dtype: torch.dtype, *, merged: bool) -> None:
+class _StandIn(nn.Module):
+    def __init__(self, layer: nn.Module, product: Product) -> None:
         super().__init__()
-        base = getattr(layer, "base_layer", layer)
-        self.frozen = not base.weight.requires_grad and not merged
-        self._dtype, self._four_bit = dtype, None if base.weight.is_floating_point() else base.forward
-        self._weight = base.weight.detach() if self._four_bit else base.weight.detach().to(dtype)
-        self._bias = None if base.bias is None else base.bias.detach().to(dtype)
-        self._adapter: tuple[Tensor, Tensor] | None = None
-        self._forward_hooks = layer._forward_hooks  # a head's trained token rows
-        if merged:
-            self._weight = torch.addmm(self._weight, *(each.T for each in _adapter(layer, dtype)[::-1]))
-        if not self._four_bit and _can_rearrange(self._weight):
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, 16)
-
-    def follow(self, layer: Any) -> None:
-        self._adapter = _adapter(layer, self._dtype)
+        self._product, self._forward_hooks = product, layer._forward_hooks  # a head's trained token rows
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.reshape(-1, inputs.shape[-1]).to(self._dtype)
-        if self._four_bit:
-            outputs: Tensor = self._four_bit(rows)
-        elif self._weight.is_mkldnn:
-            outputs = torch.ops.mkldnn._linear_pointwise(rows, self._weight, self._bias, "none", [], "")
-        else:
-            outputs = nn.functional.linear(rows, self._weight, self._bias)
-        if self._adapter:
-            outputs.addmm_(rows @ self._adapter[0], self._adapter[1])
-        return outputs.view(*inputs.shape[:-1], -1)
-
-
-def _adapter(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight * layer.scaling["default"]
-    return down.detach().T.to(dtype), up.detach().T.to(dtype)
-
-
-def _can_rearrange(weight: Tensor) -> bool:
-    if not weight.is_cpu or not torch.backends.mkldnn.is_available():
-        return False
-    return weight.dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        return self._product(inputs)
 
 
 class LeanLayers:
     """The stand-ins of a language model and its head. Those of frozen weights are kept between uses."""
 
-    def __init__(self, model: nn.Module, language_model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, language_model: Any) -> None:
         self._model, self._language_model = model, language_model
-        self._kept: dict[tuple[nn.Module, torch.dtype], _Lean] = {}
+        self._kept: dict[tuple[Group, torch.dtype], Projection] = {}
 
     @contextmanager
-    def in_place(self, steps: int) -> Iterator[None]:
+    def for_decoding(self, steps: int) -> Iterator[Products | None]:
         """An adapter is merged in float32 alone: added to a bfloat16 weight, a young one would be rounded away."""
         head: Any = self._model.lm_head
-        places = [(self._model, "lm_head", head), *_linear_layers(self._language_model)]
         device = head.weight.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
         merging = device == "cpu" and dtype == torch.float32 and steps >= MERGING_STEPS
+
+        def product(group: Group) -> Product:
+            adapter = adapter_of(group, dtype)
+            if adapter and merging and base_of(group[0]).weight.dtype == torch.float32:
+                self._kept.pop((group, dtype), None)
+                return functools.partial(Projection(group, dtype, adapter), adapter=None)
+            return functools.partial(self._projection(group, dtype), adapter=adapter)
+
+        products = {layer: list(map(product, llama_layer.projections(layer))) for layer in self._whole_layers()}
+        places = [(self._model, "lm_head", head), *(() if products else _linear_layers(self._language_model))]
         try:
             for parent, name, layer in places:
-                adapted = hasattr(layer, "lora_A")
-                merged = adapted and merging and layer.get_parameter("base_layer.weight").dtype == torch.float32
-                lean = self._kept.pop((layer, dtype), None)
-                lean = lean if lean and not merged else _Lean(layer, dtype, merged=merged)
-                if lean.frozen:
-                    self._kept[layer, dtype] = lean
-                if adapted and not merged:
-                    lean.follow(layer)
-                setattr(parent, name, lean)
-            yield
+                setattr(parent, name, _StandIn(layer, product((layer,))))
+            yield products or None
         finally:
             for parent, name, layer in places:
                 setattr(parent, name, layer)
+
+    def for_a_pass(self) -> Products | None:
+        """Only adapters get gradients through these. A copy of the weights would undo their sharding among ranks."""
+        layers, dtype = self._whole_layers(), self._language_model.norm.weight.dtype
+        groups = {layer: llama_layer.projections(layer) for layer in layers}
+        among_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if among_ranks or dtype not in IN_PASSES or not all(_frozen(each) for own in groups.values() for each in own):
+            return None
+
+        def product(group: Group, inputs: Tensor) -> Tensor:
+            return self._projection(group, dtype)(inputs, adapter_of(group, dtype))
+
+        return {layer: [functools.partial(product, each) for each in own] for layer, own in groups.items()} or None
+
+    def _whole_layers(self) -> list[nn.Module]:
+        layers = list(self._language_model.layers)
+        if not all(map(llama_layer.fits, layers)):
+            return []
+        for layer in layers:
+            llama_layer.accept_products(layer)
+        return layers
+
+    def _projection(self, group: Group, dtype: torch.dtype) -> Projection:
+        if not _frozen(group):
+            return Projection(group, dtype)
+        if (group, dtype) not in self._kept:
+            self._kept[group, dtype] = Projection(group, dtype)
+        return self._kept[group, dtype]
+
+
+def _frozen(group: Group) -> bool:
+    return not any(base_of(layer).weight.requires_grad for layer in group)
 
 
 def _linear_layers(parent: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Module]]:

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from ton_pipeline.modeling import attention, head
 from ton_pipeline.modeling.families import Family, image_token
+from ton_pipeline.modeling.lean_layers import LeanLayers
 from ton_pipeline.modeling.linear import onednn_is_faster, use_onednn
+from ton_pipeline.modeling.llama_layer import Products
 from ton_pipeline.modeling.lora import fuse_adapters
 from ton_pipeline.modeling.norms import fuse_norms
 from ton_pipeline.modeling.packing import Pack, Row, pack_rows
@@ -45,6 +47,7 @@ class PackedModel:
         """Whether a call costs more than its arithmetic, as on a GPU."""
         self.backbone = model.model
         self.language_model = family.decoder(self.backbone)
+        self.lean = LeanLayers(model, self.language_model)
         self.logit_cap: float | None = getattr(self.language_model.config, "final_logit_softcapping", None)
         model.set_attn_implementation(attention.NAME)
         family.prepare(self.language_model)
@@ -83,16 +86,24 @@ class PackedModel:
         sources_E = torch.cat(sources).to(self.device)
         tokens_E = torch.tensor([token for _, completion in rows for token in completion], device=self.device)
         asked = sources_E, tokens_E, temperature, self.logit_cap
-        log_probs_E: Tensor = wrapped(packed=lambda: head.log_probs(self.model.lm_head, self.hidden(pack), *asked))
+        products = None if self.launch_bound else self.lean.for_a_pass()
+        log_probs_E: Tensor = wrapped(
+            packed=lambda: head.log_probs(self.model.lm_head, self.hidden(pack, products=products), *asked)
+        )
         return list(log_probs_E.split([len(completion) for _, completion in rows]))
 
-    def hidden(self, pack: Pack, layout: attention.Layout | None = None) -> Tensor:
+    def hidden(self, pack: Pack, layout: attention.Layout | None = None, products: Products | None = None) -> Tensor:
         features = self._features_of(list(dict.fromkeys(pack.images)))
         joined = torch.cat([features[image] for image in pack.images], dim=1) if features else None
-        return self.run(pack.ids_T, pack.positions_AT, layout or pack.layout, joined)
+        return self.run(pack.ids_T, pack.positions_AT, layout or pack.layout, joined, products)
 
     def run(
-        self, ids_T: Tensor, positions_AT: Tensor, layout: attention.Layout, features: Tensor | None = None
+        self,
+        ids_T: Tensor,
+        positions_AT: Tensor,
+        layout: attention.Layout,
+        features: Tensor | None = None,
+        products: Products | None = None,
     ) -> Tensor:
         """The last hidden states [T, D]."""
         embeds_TD = self.model.get_input_embeddings()(ids_T)
@@ -105,6 +116,7 @@ class PackedModel:
             attention_mask=self.family.no_mask(embeds_TD),
             use_cache=False,
             layout=layout,
+            **({"products": products} if products else {}),
             **self.family.language_inputs(positions_AT, is_image_T, features),
             **self.family.token_inputs(self.language_model, ids_T, is_image_T),
         )

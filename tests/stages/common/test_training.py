@@ -169,7 +169,7 @@ def test_decodings_lean_layers_equal_the_real_ones_and_leave_them_as_they_were(p
     before, logits = {name: weight.clone() for name, weight in model.state_dict().items()}, model(input_ids=ids).logits
     lean = LeanLayers(model.get_base_model(), model.model.model.language_model)
     for _ in range(2):
-        with torch.no_grad(), lean.in_place(1):
+        with torch.no_grad(), lean.for_decoding(1):
             assert not any("lora" in name for name in model.state_dict())
             assert torch.allclose(model(input_ids=ids).logits, logits, atol=1e-5)
     assert all(torch.equal(weight, model.state_dict()[name]) for name, weight in before.items())
@@ -241,7 +241,7 @@ def test_handing_an_adapter_to_an_engine_never_changes_bfloat16_base_weights(pro
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     lean = LeanLayers(model.get_base_model(), model.model.model.language_model)
     for _ in range(100):
-        with torch.no_grad(), lean.in_place(1):
+        with torch.no_grad(), lean.for_decoding(1):
             model(input_ids=torch.arange(3)[None])
     save_weights(model, project.root / "sent")
     assert all(torch.equal(weight, model.state_dict()[name]) for name, weight in before.items())

@@ -74,6 +74,11 @@ class Sizing:
         """For an engine on a GPU it is the least that it needs: its cache takes what else is free."""
         if self.footprint.probed:
             return self._probing
+        rearranges = not self.on_gpu and self.params.engine in (None, "transformers")  # see `modeling/projection.py`
+        copy = {"rearranged_weights": self.shape.layer_parameters * self._width} if rearranges else {}
+        return self._peak(micro_batch) | copy
+
+    def _peak(self, micro_batch: int) -> Parts:
         if not self.footprint.steps:
             return self._engine(loaded=False)
         step = memory.training_step(self.shape, self._training, self._batch(micro_batch))
