@@ -19,6 +19,7 @@ from tests.helpers import (
     write_experiment,
 )
 from ton_pipeline.answers.completion import SKIP
+from ton_pipeline.answers.native import STYLES
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.bench.random_qwen import chat_template
@@ -61,7 +62,9 @@ def test_the_block_is_found_from_the_template(project, tiny, template, empty, pr
     prompter = Prompter(folder, Image())
     prompt = prompter.prompt(example(project.root, 0, images=0), think_prompt)
     assert (prompter.native, prompter.block.prefill) == (bool(empty), prefill)
-    assert prompter.spelled(prompter.forcing.skip) == (empty or "<think>\n\n</think><answer>")
+    assert prompter.spelled(prompter.no_thought) == (empty or "")
+    skip = empty.removesuffix(">") if empty else "<think>\n\n</think><answer>"  # `><` is one token here
+    assert prompter.spelled(prompter.forcing.skip) == skip
     assert ("<answer>" in prompt.message) != prompter.native
     turns = [{"role": "user", "content": prompt.message}]
     own = prompter.tokenizer.apply_chat_template(
@@ -86,6 +89,25 @@ def test_the_skip_in_qwens_real_vocabulary(tmp_path):
     assert (forcing.opening, forcing.thinking, forcing.decision) == ((151667,), (151667, 198), slice(1, 3))
     assert {198, 271, 151668} <= set(forcing.blank)
     assert thinking.untrained_tags == []
+
+
+@needs_data
+def test_a_forced_skip_starts_the_target_in_each_style_of_answer(tmp_path):
+    """Here the tags are plain text with no line break after them, so `>` and `<` become one token."""
+    real = DATA / "model_configs"
+    transformers.AutoTokenizer.from_pretrained(real / "qwen3-vl-4b").save_pretrained(tmp_path)
+    shutil.copyfile(real / "qwen3-4b/config.json", tmp_path / "config.json")
+    vocabulary = (tmp_path / "tokenizer.json").read_text()
+    (tmp_path / "tokenizer.json").write_text(vocabulary.replace("think>", "unused>"))
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>"
+        "{% endif %}{{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}assistant: <think>{% endif %}"
+    )
+    prompter = Prompter(tmp_path, Image())
+    skip = prompter.forcing.skip
+    assert (prompter.spelled(skip), prompter.spelled(prompter.no_thought)) == ("<think></think", "<think></think>")
+    assert {prompter.target(prompter.completion(SKIP, "3", style))[: len(skip)] for style in STYLES} == {skip}
+    assert prompter.forcing.decision.stop == len(skip)
 
 
 class Samples:

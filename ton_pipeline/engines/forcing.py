@@ -1,5 +1,6 @@
 """The token ids that force a mode. They are cut from whole targets, because tags share tokens with their neighbours."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from os.path import commonprefix
 from typing import TYPE_CHECKING, Self
 
 from ton_pipeline.answers.completion import SKIP
+from ton_pipeline.answers.native import STYLES
 from ton_pipeline.modeling.sequences import Engine, Generation, Ids, Request
 
 if TYPE_CHECKING:
@@ -23,18 +25,19 @@ class Forcing:
     blank: Ids
     """The tokens that, after `thinking`, would leave the thought blank."""
     skip: Ids
-    """A skip, up to its answer."""
+    """A skip, up to its answer. It stops before a token that could hold the start of the answer too."""
     decision: slice
     """The tokens of `skip` whose joint probability is `p_skip`."""
 
     @classmethod
     def of(cls, prompter: "Prompter") -> Self:
-        skips = [prompter.target(prompter.completion(SKIP, answer)) for answer in ("3", "yes", "[0", '{"', "-1")]
+        answers = itertools.product(("3", "yes", "[0", '{"', "-1"), STYLES)
+        skips = [prompter.target(prompter.completion(SKIP, answer, style)) for answer, style in answers]
         thoughts = [prompter.target(prompter.completion(thought, "3")) for thought in ("The", "3", "A")]
         skip = tuple(commonprefix(skips))
         opening = tuple(commonprefix([skip, *thoughts]))
         thinking = tuple(commonprefix(thoughts)) if prompter.native else opening
-        closed = next(n for n in range(len(skip) + 1) if "</think>" in prompter.decode(skip[:n]))
+        closed = next((n for n in range(len(skip)) if "</think>" in prompter.decode(skip[:n])), len(skip))
         unwritten = "" if prompter.native else "<think>".removeprefix(prompter.decode(opening).lstrip())
         texts = prompter.tokenizer.batch_decode([[token] for token in range(len(prompter.tokenizer))])
         leaves_blank = re.compile(re.escape(unwritten) + r"(\s+$|\s*<)")

@@ -180,7 +180,7 @@ class Prompter:
     @property
     def no_thought(self) -> Ids:
         """What a model that already thinks must start with, to give a plain reply."""
-        return self.forcing.skip if self.native else ()
+        return self.encode(self.block.empty) if self.native else ()
 
     @property
     def untrained_tags(self) -> list[int]:
