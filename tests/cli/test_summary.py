@@ -53,3 +53,12 @@ def test_the_command_works_from_where_the_user_stands(lines, project, monkeypatc
     monkeypatch.chdir(project.root / "experiments")
     monkeypatch.setenv("UV", "uv")
     assert lines(verdict="fail")[-1].endswith(f": uv run ton run exp --project {project.root}")
+
+
+def test_a_model_that_already_thinks_is_given_as_it_was(lines, monkeypatch):
+    monkeypatch.setitem(STAGES, "sft", SimpleNamespace(metrics={"think_block": "native"}))
+    base = {"accuracy": 0.9, "mean_tokens": 300}
+    monkeypatch.setattr(summary, "rows_of", lambda project, table, way: [base] * (way["checkpoint"] == "base"))
+    before = "  Before training it was right on 90.0% with 300.0 output tokens."
+    assert before in lines(checkpoint="grpo")
+    assert before not in lines(checkpoint="base")

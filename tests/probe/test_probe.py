@@ -43,3 +43,11 @@ def test_the_time_follows_the_steps_and_counts_an_image_once(project):
     timing = Timing(rehearsal, read_examples(project, Outputs(project).find(planned[0])), 0.5, 7, 32)
     seconds = {node.stage.name: timing.seconds(node) for node in planned if node.uses_model}
     assert seconds == pytest.approx({"thoughts": 0.5, "sft": 9109.5, "grpo": 70.5, "predictions": 3003.5})
+
+
+def test_it_probes_a_model_that_already_thinks(project, tiny, tmp_path_factory):
+    write_experiment(project, tiny_experiment(project, tiny("qwen3_vl_thinking")))
+    run(project, stages=["dataset", "thoughts"])
+    probed = probe(project, nodes(project), 4, tmp_path_factory.mktemp("probe"), ignore)
+    assert [each.think.taught_tokens > each.skip.taught_tokens for each in probed.sample] == [True] * 4
+    assert list(probed.seconds) == [f"exp/ton/{stage}" for stage in ("sft", "grpo", "predictions")]

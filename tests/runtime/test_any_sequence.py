@@ -89,7 +89,7 @@ class User:
         assert dict(sql(self.project, listed)) == stored
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TON_TEST_SEQUENCES", 1))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TON_TEST_SEQUENCES", 2))))
 def test_nothing_is_lost(project, finished, monkeypatch, seed):
     rng = random.Random(seed)
     user = User(project, finished | {"execution": {"checkpoint_seconds": 0}}, rng, monkeypatch)

@@ -9,6 +9,7 @@ from ton_pipeline.results.report.findings import Findings, findings
 from ton_pipeline.results.report.origin import kept_steps, origin_of
 from ton_pipeline.results.warehouse.query import rows_of
 from ton_pipeline.runtime.inventory import Inventory
+from ton_pipeline.runtime.params import THINK_BLOCK
 from ton_pipeline.runtime.plan import Plan
 from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.stages.choice.stage import ChoiceParams
@@ -52,7 +53,7 @@ def _result(way: Record, before: str = "", after: str = "") -> str:
 
 def _as_it_was(inventory: Inventory, found: Findings) -> list[str]:
     """A model that already thinks is what its user would otherwise serve."""
-    if not any("think_block" in each.metrics for each in origin_of(inventory, found).stages.values()):
+    if not any(THINK_BLOCK in each.metrics for each in origin_of(inventory, found).stages.values()):
         return []
     way = {"experiment": found.experiment, "arm": found.arm, "split": found.split, "checkpoint": "base", "mode": "auto"}
     rows = rows_of(inventory.plan.project, "skip_stats", way)[: found.judged["checkpoint"] != "base"]

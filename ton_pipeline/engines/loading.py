@@ -21,9 +21,14 @@ from ton_pipeline.modeling import four_bit, token_rows
 from ton_pipeline.modeling.families import auto_class
 from ton_pipeline.modeling.packed import PackedModel
 from ton_pipeline.project import Project
-from ton_pipeline.runtime.params import ModelParams
+from ton_pipeline.runtime.params import THINK_BLOCK, ModelParams
 
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside PEFT's wrapper, with its adapters in place."""
+    return model.get_base_model() if hasattr(model, "peft_config") else model
 
 
 def device() -> torch.device:
@@ -137,7 +142,7 @@ class ModelSource:
     @property
     def block_metric(self) -> dict[str, str]:
         """By this, later stages know how to read what the model writes."""
-        return {"think_block": "native"} if self.prompter.native else {}
+        return {THINK_BLOCK: "native"} if self.prompter.native else {}
 
     def identity(self, checkpoint: str = "base") -> str:
         """A hash of the weights and of how they see images."""
@@ -196,10 +201,10 @@ class ModelSource:
         """On the fast path, where its family has one."""
         if self.prompter.family:
             return self.packed(model, checkpoint, train_vision=train_vision)
-        return PlainModel(model.get_base_model() if hasattr(model, "peft_config") else model, self.prompter)
+        return PlainModel(unwrapped(model), self.prompter)
 
     def packed(self, model: Any, checkpoint: str = "base", *, train_vision: bool = False) -> PackedModel:
-        plain = model.get_base_model() if hasattr(model, "peft_config") else model
+        plain = unwrapped(model)
         own_tower = checkpoint != "base" and self.checkpoints[checkpoint].own_tower
         if train_vision or (own_tower and not self.checkpoints[checkpoint].content):
             return self.prompter.packed(plain)

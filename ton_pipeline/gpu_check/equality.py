@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ton_pipeline.gpu_check.plain import PlainModel
+from ton_pipeline.gpu_check.plain import PlainComputation
 from ton_pipeline.gpu_check.workload import Rollouts, Size, random_model
 from ton_pipeline.modeling import varlen
 from ton_pipeline.modeling.decoding import EmbeddedEngine
@@ -67,7 +67,7 @@ def checks(size: Size, device: torch.device) -> Iterator[Check]:
 
 
 def _plain_log_probs(rollouts: Rollouts, model: Any, *, as_decoded: bool = False) -> list[Tensor]:
-    plain = PlainModel(model, yardstick=True)
+    plain = PlainComputation(model, yardstick=True)
     return [row for group in rollouts.groups for row in plain.log_probs(rollouts, group, as_decoded=as_decoded)]
 
 

@@ -17,7 +17,7 @@ from ton_pipeline.modeling.varlen import kernel_for
 _UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class PlainModel:
+class PlainComputation:
     """It shares the model's weights, and must be made before the fast path changes the model's layers.
 
     Without the flash-attn package, transformers makes a call for each window of each image, and that would take most

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from ton_pipeline.gpu_check.plain import PlainModel
+from ton_pipeline.gpu_check.plain import PlainComputation
 from ton_pipeline.gpu_check.workload import FAMILY, Rollouts, Size, random_model
 from ton_pipeline.modeling import memory
 from ton_pipeline.modeling.decoding import EmbeddedEngine
@@ -22,7 +22,7 @@ ROUNDS = 3
 def measure(size: Size, device: torch.device, dtype: torch.dtype) -> Iterator[dict[str, Any]]:
     """Both sides run the frozen vision tower and train all other weights. A first round of each is not timed."""
     model = random_model(size, device, dtype)
-    plain = PlainModel(model)
+    plain = PlainComputation(model)
     for prompts in size.prompts:
         for name, tokens in COMPLETIONS.items():
             rollouts = Rollouts(size, model.config, prompts, tokens)
@@ -31,7 +31,7 @@ def measure(size: Size, device: torch.device, dtype: torch.dtype) -> Iterator[di
     yield {"workload": "decoding", "prompts": prompts, **_decoding(model, plain, rollouts, size.decoded)}
 
 
-def _training(model: Any, plain: PlainModel, rollouts: Rollouts) -> dict[str, Any]:
+def _training(model: Any, plain: PlainComputation, rollouts: Rollouts) -> dict[str, Any]:
     packed = rollouts.packed(model)
 
     def fast() -> None:
@@ -53,7 +53,7 @@ def _training(model: Any, plain: PlainModel, rollouts: Rollouts) -> dict[str, An
     }
 
 
-def _decoding(model: Any, plain: PlainModel, rollouts: Rollouts, tokens: int) -> dict[str, Any]:
+def _decoding(model: Any, plain: PlainComputation, rollouts: Rollouts, tokens: int) -> dict[str, Any]:
     """All rollouts in one batch, sampled from their prompts."""
     engine = EmbeddedEngine(rollouts.packed(model.eval()))
     requests = [Request(prompt, seed) for seed, (prompt, _) in enumerate(rollouts.rows)]

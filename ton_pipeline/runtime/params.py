@@ -14,6 +14,9 @@ Json = dict[str, Any]
 Commits = Callable[[RepoType, str, str | None], str | None]
 """Gives the commit of a Hub name and revision, if it is known."""
 
+THINK_BLOCK = "think_block"
+"""The metric that an output has if its model writes a native think block."""
+
 
 class Params(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)

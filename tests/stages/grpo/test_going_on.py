@@ -2,7 +2,17 @@ import shutil
 
 import pytest
 
-from tests.helpers import artifact, noisy_rewards, plan, run, tiny_experiment, write_csv, write_experiment
+from tests.helpers import (
+    PreemptedError,
+    artifact,
+    noisy_rewards,
+    plan,
+    run,
+    stop_after,
+    tiny_experiment,
+    write_csv,
+    write_experiment,
+)
 from tests.results.export.exports import ONE
 from ton_pipeline.runtime.garbage import Garbage
 
@@ -43,3 +53,16 @@ def test_an_export_goes_on_with_new_data(project, exported):
     write_experiment(project, experiment)
     assert run(project, stages=["dataset", "grpo"]) == ["exp/dataset", "exp/ton/grpo"]
     assert artifact(project, "grpo").metrics["format_rate"] > 0.5  # the untrained model has none
+
+
+def test_a_run_that_stops_within_a_batch_resumes_at_its_start(project, finished):
+    finished["grpo"] |= {"rewards": noisy_rewards(project), "learning_rate": 0.001, "steps": 4}
+    finished["grpo"]["trl"], finished["execution"] = {"num_iterations": 2}, {"checkpoint_seconds": 0}
+    write_experiment(project, finished)
+    with pytest.raises(PreemptedError):
+        run(project, events=stop_after(3))
+    assert steps_taken(project, finished) == [3, 4]
+    resumed = artifact(project, "grpo")
+    shutil.rmtree(resumed.folder)
+    assert steps_taken(project, finished) == [1, 2, 3, 4]
+    assert artifact(project, "grpo").content == resumed.content

@@ -6,7 +6,7 @@ from ton_pipeline.answers.prompts import Template, template
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.engines.loading import Checkpoint, ModelSource
 from ton_pipeline.runtime.job import Job
-from ton_pipeline.runtime.params import ModelParams, PromptedParams
+from ton_pipeline.runtime.params import THINK_BLOCK, ModelParams, PromptedParams
 from ton_pipeline.stages.scores.keys import Scoring
 from ton_pipeline.stages.sft.keys import Tuning
 
@@ -14,9 +14,7 @@ from ton_pipeline.stages.sft.keys import Tuning
 def model_of(job: Job[ModelParams]) -> ModelSource:
     """Each parent that holds a model is a checkpoint, under the parent's name."""
     checkpoints = {
-        name: checkpoint_of(
-            each.folder, each.content, Tuning(**each.parameters["tuning"]), "think_block" in each.metrics
-        )
+        name: checkpoint_of(each.folder, each.content, Tuning(**each.parameters["tuning"]), THINK_BLOCK in each.metrics)
         for name, each in job.inputs.items()
         if (each.folder / "model").is_dir()
     }

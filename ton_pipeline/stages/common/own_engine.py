@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ton_pipeline.engines.loading import ModelSource
+from ton_pipeline.engines.loading import ModelSource, unwrapped
 from ton_pipeline.engines.plain import PlainEngine
 from ton_pipeline.modeling.decoding import EmbeddedEngine
 from ton_pipeline.modeling.packed import PackedModel
@@ -20,7 +20,7 @@ def own_engine(
     job: Job[TrainingParams], source: ModelSource, start: str, model: Any, packed: PackedModel | None
 ) -> Engine:
     if packed is None:
-        return PlainEngine(model.get_base_model() if hasattr(model, "peft_config") else model, source.prompter)
+        return PlainEngine(unwrapped(model), source.prompter)
     if training.shards(job):
         return _OnACopy(model, source.packed(source.load(start).eval(), start, train_vision=job.params.tuning.vision))
     return EmbeddedEngine(packed)

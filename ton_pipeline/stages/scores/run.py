@@ -5,6 +5,7 @@ from statistics import fmean
 from ton_pipeline.answers.paper_style import PaperScorer
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.runtime.job import Job, Metrics
+from ton_pipeline.runtime.params import THINK_BLOCK
 from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.stages.dataset.examples import read_examples
 from ton_pipeline.stages.predictions.stage import COMPLETIONS
@@ -13,9 +14,7 @@ from ton_pipeline.stages.scores.stage import SCORES, ScoresParams
 
 def run(job: Job[ScoresParams]) -> Metrics:
     examples = {example.example_id: example for example in read_examples(job.project, job.inputs["dataset"])}
-    scorer = Scorer(
-        job.project, job.params.scoring.tolerance, native="think_block" in job.inputs["predictions"].metrics
-    )
+    scorer = Scorer(job.project, job.params.scoring.tolerance, native=THINK_BLOCK in job.inputs["predictions"].metrics)
     records = COMPLETIONS.read(job.inputs["predictions"])
     with PaperScorer() as paper:
         for done, record in enumerate(records, 1):

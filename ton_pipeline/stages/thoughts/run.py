@@ -166,7 +166,6 @@ def _thinker(job: Job[ThoughtsParams], limits: RequestLimits) -> Iterator[Comput
     opening: AbstractContextManager[Engine] = open_engine(source, job.placement, "base", limits)
     if settings.teacher:
         opening = nullcontext(TeacherEngine(job.placement.server, settings.teacher, source.prompter))
+    scorer = scorer_of(source, scoring or Scoring())
     with opening as engine:
-        yield lambda tasks: write_thoughts(
-            engine, source.prompter, tasks, settings, scorer_of(source, scoring or Scoring())
-        )
+        yield lambda tasks: write_thoughts(engine, source.prompter, tasks, settings, scorer)
