@@ -10,6 +10,7 @@ from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.engines.plain import PlainEngine, PlainModel
 from ton_pipeline.modeling import attention, kv_cache, losses, varlen
+from ton_pipeline.modeling.families import ADAPTED
 from ton_pipeline.modeling.sequences import Request
 from ton_pipeline.stages.common.weights import trainable_model
 from ton_pipeline.stages.sft.keys import Tuning
@@ -63,3 +64,10 @@ def test_decoding_equals_generate(project, tiny, family, monkeypatch):
 @pytest.mark.parametrize(("family", "tuning"), [("gemma3", "lora"), ("llava", "full")])
 def test_a_step_equals_stock_trls_with_a_fast_path_or_without(project, tiny, family, tuning):
     assert_same(*(grpo_step(project, tiny(family), TUNINGS[tuning], 0.04, ours=ours) for ours in (True, False)))
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_5", "gemma4"])
+def test_vllm_is_told_of_every_layer_that_an_adapter_has(project, tiny, family):
+    model = trainable_model(model_source(project, tiny(family)), "base", Tuning(rank=2), 0)
+    names = {name.rpartition(".")[2] for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
+    assert {"q_proj"} < names <= set(ADAPTED.split())

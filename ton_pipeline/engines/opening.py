@@ -5,13 +5,14 @@ from contextlib import ExitStack, closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from ton_pipeline.engines.loading import ModelSource, is_adapter
 from ton_pipeline.engines.plain import PlainEngine
 from ton_pipeline.engines.server import ServerEngine
 from ton_pipeline.engines.vllm_offline import VllmEngine
 from ton_pipeline.modeling.decoding import EmbeddedEngine
+from ton_pipeline.modeling.families import ADAPTED
 from ton_pipeline.modeling.sequences import Engine, Prompt
 from ton_pipeline.runtime.experiment.placement import Placement, Vllm
 from ton_pipeline.runtime.store.files import read_json
@@ -53,7 +54,7 @@ def vllm_engine(
     """`rank` is that of the adapters to come, or 0."""
     prompter = source.prompter
     lora = {"enable_lora": True, "max_lora_rank": next(r for r in LORA_RANKS if r >= rank)} if rank else {}
-    options = {
+    options: dict[str, Any] = {
         "model": str(weights),
         "dtype": source.params.precision,
         "max_model_len": min(limits.tokens, prompter.context),
@@ -61,6 +62,8 @@ def vllm_engine(
         "gpu_memory_utilization": settings.gpu_memory or share_beside_trainer or 0.9,
         "trust_remote_code": source.params.trust_remote_code,
     }
+    if rank and prompter.family:  # vLLM would ready the head for an adapter too, and then fail to score a forced skip
+        options["lora_target_modules"] = ADAPTED.split()
     if prompter.sees:
         options["limit_mm_per_prompt"] = {"image": limits.images, "video": 0}
         options["mm_processor_kwargs"] = prompter.image_options

@@ -12,6 +12,8 @@ from ton_pipeline.modeling.linear_attention import follow_layouts
 
 NO_IMAGE = -1
 """The image token of a text-only model, which equals none of its tokens."""
+ADAPTED = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj in_proj_qkv in_proj_z out_proj"
+"""The last names of all that a family's `lora_targets` can match."""
 _PROJECTIONS = r"\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj"
 _LINEAR_ATTENTION = r"\.layers\.\d+\.linear_attn\.(in_proj_qkv|in_proj_z|out_proj)"
 
