@@ -33,7 +33,7 @@ def matmul_peak(dtype: torch.dtype, device: torch.device) -> float:
 
 
 def operation_counter() -> FlopCounterMode:
-    """torch's own passes over products in place, and over those of oneDNN."""
+    """It also counts products in place and those of oneDNN, which torch leaves out."""
     formulas = {
         torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * math.prod(left) * right[1],
         torch.ops.mkldnn._linear_pointwise: lambda rows, weight, *_, **__: 2 * math.prod(rows) * weight[0],
