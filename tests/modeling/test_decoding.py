@@ -11,7 +11,7 @@ from tests.helpers import example, model_source
 from tests.tiny_models import FAMILIES
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines.opening import local_engine
-from ton_pipeline.engines.plain import PlainEngine
+from ton_pipeline.engines.plain import PlainEngine, PlainModel
 from ton_pipeline.modeling import decoding, kv_cache, lean_layers, varlen
 from ton_pipeline.modeling.sequences import Request
 from ton_pipeline.stages.common.weights import trainable_model
@@ -69,6 +69,24 @@ def test_an_adapter_is_followed_as_it_trains(project, tiny, monkeypatch, merging
             weight.data += 0.1 * torch.randn_like(weight) * ("lora" in name)
         (decoded,) = engine.generate([Request(prompt, forced=ids)], 32, 0)
         assert decoded.forced_log_probs == pytest.approx(packed.log_probs(model, [(prompt, ids)])[0].tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2"])
+def test_a_lean_step_in_bfloat16_is_as_near_to_float32_as_a_plain_pass(project, tiny, family):
+    source = model_source(project, tiny(family))
+    model, ids = trainable_model(source, "base", Tuning(rank=2), 0), source.prompter.target("One, two, three. " * 4)
+    for name, weight in model.named_parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * ("lora" in name or "bias" in name or "norm" in name)
+        weight.data = weight.data.bfloat16().float()
+    prompt = source.prompter.prompt(example(project.root, 0, images=int(source.prompter.sees)), think_prompt)
+    with torch.no_grad():
+        (exact,) = PlainModel(model, source.prompter).log_probs(model, [(prompt, ids)])
+        for name, weight in model.named_parameters():
+            weight.data = weight.data if "lora" in name else weight.data.bfloat16()
+        with torch.autocast("cpu"):
+            (plain,) = PlainModel(model, source.prompter).log_probs(model, [(prompt, ids)])
+            (ours,) = decoding.EmbeddedEngine(source.packed(model)).generate([Request(prompt, forced=ids)], 99, 0)
+    assert (torch.tensor(ours.forced_log_probs) - exact).abs().mean() < 1.2 * (plain - exact).abs().mean()
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

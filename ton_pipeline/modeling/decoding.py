@@ -19,6 +19,7 @@ from ton_pipeline.modeling.families import placeholders
 from ton_pipeline.modeling.graphs import Replay
 from ton_pipeline.modeling.kv_cache import FixedKvCache, KvCache, Prefill, arrange
 from ton_pipeline.modeling.llama_layer import Products
+from ton_pipeline.modeling.llama_step import LlamaStep
 from ton_pipeline.modeling.memory import Cached
 from ton_pipeline.modeling.packed import PackedModel
 from ton_pipeline.modeling.sequences import Generation, Prompt, Request
@@ -54,8 +55,9 @@ class EmbeddedEngine:
     def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
         with self.model.lean.for_decoding(max_tokens) as products:
             done: dict[int, Generation] = {}
+            lean = LlamaStep(self.model.language_model, products) if products and not self.model.launch_bound else None
             for part in self._parts(requests, max_tokens):
-                generations = self._generate([requests[i] for i in part], max_tokens, temperature, products)
+                generations = self._generate([requests[i] for i in part], max_tokens, temperature, products, lean)
                 done.update(zip(part, generations, strict=True))
             return [done[index] for index in range(len(requests))]
 
@@ -75,7 +77,12 @@ class EmbeddedEngine:
         return parts
 
     def _generate(
-        self, requests: Sequence[Request], max_tokens: int, temperature: float, products: Products | None
+        self,
+        requests: Sequence[Request],
+        max_tokens: int,
+        temperature: float,
+        products: Products,
+        lean: LlamaStep | None,
     ) -> list[Generation]:
         model, ends = self.model, self.model.end_ids
         samples = [_Sample(request, random.Random(request.seed)) for request in requests]
@@ -106,10 +113,13 @@ class EmbeddedEngine:
             cache.advance(parents)
             positions_AR = positions_AR[:, parents] + 1
             ids_R = torch.tensor([token for _, token in keys], device=model.device)
-            hidden_RD = self._step(ids_R, positions_AR, cache, products)
+            if lean:
+                hidden_RD = lean(model.model.get_input_embeddings()(ids_R), positions_AR, cache).to(hidden_RD.dtype)
+            else:
+                hidden_RD = self._step(ids_R, positions_AR, cache, products)
         return [Generation(tuple(s.ids), s.ids[-1] not in ends, tuple(s.forced_log_probs)) for s in samples]
 
-    def _step(self, ids_R: Tensor, positions_AR: Tensor, cache: KvCache, products: Products | None) -> Tensor:
+    def _step(self, ids_R: Tensor, positions_AR: Tensor, cache: KvCache, products: Products) -> Tensor:
         step = functools.partial(self.model.run, layout=cache, products=products)
         if not isinstance(cache, FixedKvCache):
             return step(ids_R, positions_AR)

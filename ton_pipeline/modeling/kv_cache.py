@@ -1,6 +1,7 @@
 """Keys and values for decoding, in rows that can fork and end. A linear-attention layer has a state in their place."""
 
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +42,15 @@ class Prefill:
         read, states = self._tree.pieces.recur(updates)
         self.states[layer, "state"] = torch.cat(states)[[self._tree.pieces.number[end] for end in self._ends]]
         return read
+
+
+class Slot(NamedTuple):
+    """Views of one layer's part of the cache."""
+
+    keys_RKCD: Tensor
+    values_RKCD: Tensor
+    newest_R2KD: Tensor
+    """Their last column, which the step has to fill."""
 
 
 class KvCache:
@@ -100,6 +110,13 @@ class KvCache:
 
     def _mask(self, window: int | None, bias_RC: Tensor) -> None:
         self._biases[window] = bias_RC
+
+    def slots(self) -> tuple[Tensor, list[Slot]]:
+        """The mask and each layer's slot, for a step that attends by itself. The layers must all be alike."""
+        (store,), (bias_RC,) = self._stores, self._biases.values()
+        live_L2RKCD = store[:, :, : len(bias_RC), :, : bias_RC.shape[1]]
+        newest_LR2KD = live_L2RKCD[..., -1, :].transpose(1, 2)
+        return bias_RC[:, None, None], list(map(Slot, live_L2RKCD[:, 0], live_L2RKCD[:, 1], newest_LR2KD))
 
     def _write(self, layer: int, key_RKD: Tensor, value_RKD: Tensor) -> Tensor:
         """Returns the layer's keys and values, with these as the newest."""

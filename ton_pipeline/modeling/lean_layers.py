@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from ton_pipeline.modeling import llama_layer
 from ton_pipeline.modeling.llama_layer import Product, Products
-from ton_pipeline.modeling.projection import Projection, adapter_of, base_of
+from ton_pipeline.modeling.projection import Adapted, Projection, adapter_of, base_of
+from ton_pipeline.modeling.threads import among_ranks
 
 MERGING_STEPS = 64
 """From this many steps on, merging an adapter takes less time than its own two products."""
@@ -40,26 +41,26 @@ class LeanLayers:
         self._kept: dict[tuple[Group, torch.dtype], Projection] = {}
 
     @contextmanager
-    def for_decoding(self, steps: int) -> Iterator[Products | None]:
+    def for_decoding(self, steps: int) -> Iterator[dict[nn.Module, list[Adapted]]]:
         """An adapter is merged in float32 alone: added to a bfloat16 weight, a young one would be rounded away."""
         head: Any = self._model.lm_head
         device = head.weight.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
         merging = device == "cpu" and dtype == torch.float32 and steps >= MERGING_STEPS
 
-        def product(group: Group) -> Product:
-            adapter = adapter_of(group, dtype)
+        def product(group: Group) -> Adapted:
+            adapter = adapter_of(group, torch.float32)
             if adapter and merging and base_of(group[0]).weight.dtype == torch.float32:
                 self._kept.pop((group, dtype), None)
-                return functools.partial(Projection(group, dtype, adapter), adapter=None)
-            return functools.partial(self._projection(group, dtype), adapter=adapter)
+                return Adapted(Projection(group, dtype, adapter), None)
+            return Adapted(self._projection(group, dtype), adapter)
 
         products = {layer: list(map(product, llama_layer.projections(layer))) for layer in self._whole_layers()}
         places = [(self._model, "lm_head", head), *(() if products else _linear_layers(self._language_model))]
         try:
             for parent, name, layer in places:
                 setattr(parent, name, _StandIn(layer, product((layer,))))
-            yield products or None
+            yield products
         finally:
             for parent, name, layer in places:
                 setattr(parent, name, layer)
@@ -68,8 +69,8 @@ class LeanLayers:
         """Only adapters get gradients through these. A copy of the weights would undo their sharding among ranks."""
         layers, dtype = self._whole_layers(), self._language_model.norm.weight.dtype
         groups = {layer: llama_layer.projections(layer) for layer in layers}
-        among_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if among_ranks or dtype not in IN_PASSES or not all(_frozen(each) for own in groups.values() for each in own):
+        frozen = all(_frozen(each) for own in groups.values() for each in own)
+        if among_ranks() or dtype not in IN_PASSES or not frozen:
             return None
 
         def product(group: Group, inputs: Tensor) -> Tensor:

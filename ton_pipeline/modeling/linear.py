@@ -37,18 +37,18 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, input_NI: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
         context.save_for_backward(input_NI if weight_OI.requires_grad else None, weight_OI)
-        return _linear(input_NI, weight_OI, bias_O)
+        return onednn_linear(input_NI, weight_OI, bias_O)
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         (output_NO,), (input_NI, weight_OI), needed = gradients, context.saved_tensors, context.needs_input_grad
         return (
-            _linear(output_NO, weight_OI.T) if needed[0] else None,
+            onednn_linear(output_NO, weight_OI.T) if needed[0] else None,
             output_NO.T @ input_NI if needed[1] else None,
             output_NO.sum(0) if needed[2] else None,
         )
 
 
-def _linear(input_NI: Tensor, weight_OI: Tensor, bias_O: Tensor | None = None) -> Tensor:
+def onednn_linear(input_NI: Tensor, weight_OI: Tensor, bias_O: Tensor | None = None) -> Tensor:
     output: Tensor = torch.ops.mkldnn._linear_pointwise(input_NI.contiguous(), weight_OI, bias_O, "none", [], "")
     return output

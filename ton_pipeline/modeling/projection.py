@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ton_pipeline.modeling.linear import onednn_linear
+
 
 class Adapter(NamedTuple):
     down_IR: Tensor
@@ -34,7 +36,7 @@ class Projection:
     """It has a copy of the weights as they were, and gives them no gradient."""
 
     def __init__(self, layers: Sequence[Any], dtype: torch.dtype, merged: Adapter | None = None) -> None:
-        self._bases, self._dtype = [base_of(layer) for layer in layers], dtype
+        self._bases, self.dtype = [base_of(layer) for layer in layers], dtype
         self._four_bit = None if self._bases[0].weight.is_floating_point() else self._bases[0].forward
         if not self._four_bit:
             weight_OI = self._joined("weight")
@@ -42,7 +44,7 @@ class Projection:
             self._bias = None if self._bases[0].bias is None else self._joined("bias")
 
     def __call__(self, inputs: Tensor, adapter: Adapter | None) -> Tensor:
-        rows_NI = inputs.reshape(-1, inputs.shape[-1]).to(self._dtype)
+        rows_NI = inputs.reshape(-1, inputs.shape[-1]).to(self.dtype)
         if self._four_bit:
             outputs_NO: Tensor = self._four_bit(rows_NI)
         else:
@@ -52,11 +54,8 @@ class Projection:
         return outputs_NO if inputs.ndim == 2 else outputs_NO.view(*inputs.shape[:-1], -1)
 
     def forward(self, rows_NI: Tensor) -> Tensor:
-        if not self._weight.is_mkldnn:
-            return nn.functional.linear(rows_NI, self._weight, self._bias)
-        product = torch.ops.mkldnn._linear_pointwise
-        outputs_NO: Tensor = product(rows_NI.contiguous(), self._weight, self._bias, "none", [], "")
-        return outputs_NO
+        product = onednn_linear if self._weight.is_mkldnn else nn.functional.linear
+        return product(rows_NI, self._weight, self._bias)
 
     def backward(self, gradient_NO: Tensor) -> Tensor:
         """dx = Σ dyᵢ Wᵢ, from the layers' own weights."""
@@ -68,9 +67,27 @@ class Projection:
         return gradient_NI
 
     def _joined(self, name: str) -> Tensor:
-        parts = [getattr(base, name).detach().to(self._dtype) for base in self._bases]
+        parts = [getattr(base, name).detach().to(self.dtype) for base in self._bases]
         joined: Tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
         return joined
+
+
+class Adapted:
+    """A projection with its adapter as that is now, for decoding."""
+
+    def __init__(self, projection: Projection, adapter: Adapter | None) -> None:
+        self._projection, self._adapter = projection, adapter
+        self._narrow = adapter and Adapter(*(each.to(projection.dtype) for each in adapter))
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self._projection(inputs, self._narrow)
+
+    def write(self, outputs_NO: Tensor, rows_NI: Tensor) -> Tensor:
+        """Into a float32 buffer. The adapter's part is computed in float32 too."""
+        outputs_NO.copy_(self._projection.forward(rows_NI.to(self._projection.dtype)))
+        if self._adapter:
+            outputs_NO.addmm_(rows_NI.float() @ self._adapter.down_IR, self._adapter.up_RO)
+        return outputs_NO
 
 
 class _Frozen(torch.autograd.Function):

@@ -12,13 +12,16 @@ MOST_AT_ONCE = 4
 T = TypeVar("T")
 
 
+def among_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def side_by_side(compute: Callable[[T], Tensor], items: Sequence[T]) -> list[Tensor]:
     """Without gradients. The passes divide torch's threads among them, and keep the caller's autocast."""
     threads = torch.get_num_threads()
     workers = max(n for n in range(1, MOST_AT_ONCE + 1) if n == 1 or (threads % n == 0 and n <= len(items)))
     autocast = {"dtype": torch.get_autocast_dtype("cpu"), "enabled": torch.is_autocast_enabled("cpu")}
-    among_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if workers == 1 or among_ranks:  # a sharded model's hooks must run in order
+    if workers == 1 or among_ranks():  # a sharded model's hooks must run in order
         with torch.no_grad():
             return [compute(item) for item in items]
 
