@@ -71,6 +71,7 @@ def save_random_qwen(
         classes: tuple[Any, Any] = transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor
     else:
         text["head_dim"] = head
+        text["rope_parameters"] |= {"mrope_interleaved": True}  # transformers assumes it, and vLLM has to be told
         if family == "qwen3_5":
             text |= {"layer_types": ["linear_attention"] * (layers - 1) + ["full_attention"]}
             text |= {"linear_num_key_heads": width // head, "linear_num_value_heads": 2 * width // head}
