@@ -93,8 +93,9 @@ def missing_vllm_warning() -> str | None:
 
 def worker_environment() -> dict[str, str]:
     # Tensors that glibc hands back to the system cost a fault for each page of the next. So it keeps those that it
-    # can, and larger ones get huge pages.
+    # can, and all get huge pages.
     keep = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**31), "THP_MEM_ALLOC_ENABLE": "1"}
+    keep["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
     reuse = {name: os.environ.get(name, value) for name, value in keep.items() if sys.platform == "linux"}
     return reuse | {
         "TOKENIZERS_PARALLELISM": "false",

@@ -126,6 +126,23 @@ def test_a_layer_in_four_products_equals_transformers_own(project, tiny, monkeyp
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("family", ["smolvlm", "smolvlm2", "gemma3", "qwen2_5_vl", "qwen3_vl"])
+def test_a_frozen_tower_equals_transformers_own_and_is_left_as_it_was(project, tiny, monkeypatch, family):
+    source, calls, forward = model_source(project, tiny(family)), [], projection.Projection.forward
+    model, (image,) = source.load().eval(), example(project.root, 0).images
+    for name, weight in model.named_parameters():
+        weight.data += 0.3 * torch.randn_like(weight) * ("bias" in name or "fc" in name)
+    packed = source.packed(model)
+    monkeypatch.setattr(lean_layers, "IN_PASSES", (torch.float32,))
+    monkeypatch.setattr(projection.Projection, "forward", lambda *given: calls.append(1) or forward(*given))
+    ours = packed._features_of([image])[image]
+    assert calls
+    calls.clear()
+    with torch.no_grad():
+        torch.testing.assert_close(ours, packed._encode(image), rtol=1e-4, atol=1e-4)
+    assert not calls
+
+
 def test_the_benchmark_counts_a_rearranged_weight_and_its_adapter():
     adapter = projection.Adapter(torch.ones(4, 2), torch.ones(2, 10))
     with torch.no_grad(), operation_counter() as counter:

@@ -5,14 +5,15 @@ bookkeeping, casts, and on a CPU the rearranging of the weight. The stand-ins do
 """
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ton_pipeline.modeling import llama_layer
+from ton_pipeline.modeling.frozen_tower import FrozenTower
 from ton_pipeline.modeling.llama_layer import Product, Products
 from ton_pipeline.modeling.projection import Adapted, Projection, adapter_of, base_of
 from ton_pipeline.modeling.threads import among_ranks
@@ -20,7 +21,7 @@ from ton_pipeline.modeling.threads import among_ranks
 MERGING_STEPS = 64
 """From this many steps on, merging an adapter takes less time than its own two products."""
 IN_PASSES = (torch.bfloat16,)
-"""The precisions whose training passes use the stand-ins too. In float32 their gain has not been measured."""
+"""The precisions in which training passes and vision towers have stand-ins too. Float32 has not been measured."""
 Group = tuple[nn.Module, ...]
 
 
@@ -36,8 +37,8 @@ class _StandIn(nn.Module):
 class LeanLayers:
     """The stand-ins of a language model and its head. Those of frozen weights are kept between uses."""
 
-    def __init__(self, model: nn.Module, language_model: Any) -> None:
-        self._model, self._language_model = model, language_model
+    def __init__(self, model: nn.Module, language_model: Any, towers: Sequence[nn.Module] = ()) -> None:
+        self._model, self._language_model, self._tower = model, language_model, FrozenTower(towers)
         self._kept: dict[tuple[Group, torch.dtype], Projection] = {}
 
     @contextmanager
@@ -77,6 +78,12 @@ class LeanLayers:
             return self._projection(group, dtype)(inputs, adapter_of(group, dtype))
 
         return {layer: [functools.partial(product, each) for each in own] for layer, own in groups.items()} or None
+
+    def for_a_frozen_tower(self) -> AbstractContextManager[None]:
+        weight = self._language_model.norm.weight
+        return (
+            self._tower.in_use() if weight.is_cpu and weight.dtype in IN_PASSES and not among_ranks() else nullcontext()
+        )
 
     def _whole_layers(self) -> list[nn.Module]:
         layers = list(self._language_model.layers)

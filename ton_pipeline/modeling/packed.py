@@ -47,7 +47,7 @@ class PackedModel:
         """Whether a call costs more than its arithmetic, as on a GPU."""
         self.backbone = model.model
         self.language_model = family.decoder(self.backbone)
-        self.lean = LeanLayers(model, self.language_model)
+        self.lean = LeanLayers(model, self.language_model, family.vision(self.backbone) if cache is not None else ())
         self.logit_cap: float | None = getattr(self.language_model.config, "final_logit_softcapping", None)
         model.set_attn_implementation(attention.NAME)
         family.prepare(self.language_model)
@@ -128,8 +128,9 @@ class PackedModel:
 
     def _features_of(self, images: list[Path]) -> dict[Path, Tensor]:
         apart = self.device.type == "cpu" and (self.cache is not None or not torch.is_grad_enabled())
-        encoded = side_by_side(self._features, images) if apart else map(self._features, images)
-        return dict(zip(images, encoded, strict=True))
+        with self.lean.for_a_frozen_tower():
+            encoded = side_by_side(self._features, images) if apart else map(self._features, images)
+            return dict(zip(images, encoded, strict=True))
 
     def _features(self, image: Path) -> Tensor:
         if self.cache is None:

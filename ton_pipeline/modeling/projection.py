@@ -57,6 +57,14 @@ class Projection:
         product = onednn_linear if self._weight.is_mkldnn else nn.functional.linear
         return product(rows_NI, self._weight, self._bias)
 
+    def with_gelu(self, rows_NI: Tensor) -> Tensor:
+        """`forward`, and then GELU in its tanh form."""
+        if not self._weight.is_mkldnn:
+            return nn.functional.gelu(self.forward(rows_NI), approximate="tanh")
+        product = torch.ops.mkldnn._linear_pointwise
+        outputs_NO: Tensor = product(rows_NI.contiguous(), self._weight, self._bias, "gelu", [], "tanh")
+        return outputs_NO
+
     def backward(self, gradient_NO: Tensor) -> Tensor:
         """dx = Σ dyᵢ Wᵢ, from the layers' own weights."""
         weights = [base.weight for base in self._bases]
