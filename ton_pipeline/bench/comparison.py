@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
@@ -17,14 +17,14 @@ SIDES = ("ours", "stock")
 
 
 def compare(workload: Workload, rounds: int, progress: Callable[[str], None]) -> dict[str, Any]:
-    results = measure(workload, SIDES, rounds, progress)
+    results = measure(dict.fromkeys(SIDES, workload), rounds, progress)
     return _summary(results["ours"], results["stock"], results["counted"][0]["operations"])
 
 
 def measure(
-    workload: Workload, sides: Sequence[str], rounds: int, progress: Callable[[str], None]
+    sides: Mapping[str, Workload], rounds: int, progress: Callable[[str], None]
 ) -> dict[str, list[dict[str, Any]]]:
-    """Each side's rounds. Beside stock TRL, ours runs one more, in which its operations are `counted`."""
+    """Each side's rounds. Beside the side `stock`, `ours` runs one more, in which its operations are `counted`."""
     context, results = multiprocessing.get_context("spawn"), {side: list[dict[str, Any]]() for side in sides}
     with tempfile.TemporaryDirectory() as scratch:
         pipes: dict[str, Any] = {}
@@ -38,7 +38,7 @@ def measure(
                 raise TonError("\n".join([f"The {side} side stopped, perhaps for lack of memory:", *tail])) from None
 
         try:
-            for side in sides:
+            for side, workload in sides.items():
                 Path(scratch, side).mkdir()
                 pipes[side], theirs = context.Pipe()
                 processes.append(context.Process(target=_side, args=(workload, Path(scratch, side), rounds, theirs)))
@@ -50,7 +50,7 @@ def measure(
                     progress(f"round {index + 1} of {rounds}, {side}")
                     pipes[side].send("time")
                     results[side].append(receive(side))
-                    if side == "ours" or index + 1 < rounds:
+                    if side != "stock" or index + 1 < rounds:
                         receive(side)
             if "stock" in sides:
                 pipes["ours"].send("count")
@@ -90,5 +90,5 @@ def _side(workload: Workload, scratch: Path, rounds: int, connection: Connection
     from ton_pipeline.bench.stopwatch import Stopwatch
     from ton_pipeline.bench.workloads import Side
 
-    side = Side(workload, scratch, rounds, Stopwatch(connection), ours=scratch.name == "ours")
+    side = Side(workload, scratch, rounds, Stopwatch(connection), ours=scratch.name != "stock")
     getattr(side, workload.task)()

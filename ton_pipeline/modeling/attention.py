@@ -22,7 +22,7 @@ BLOCK_TOKENS = 256
 """Short branches share one masked call up to this many queries. A longer branch gets a causal call of its own."""
 SCORES = 2**20
 """The most attention scores that are worked on at once, so that they stay in the processor's cache."""
-_AMX = torch.backends.mkldnn.is_available() and torch.cpu._is_amx_tile_supported()
+AMX = torch.backends.mkldnn.is_available() and torch.cpu._is_amx_tile_supported()
 
 
 class Sight(NamedTuple):
@@ -199,7 +199,7 @@ def _causal(query: Tensor, key: Tensor) -> Tensor:
 
 def _products_are_faster(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """The CPU's fused kernel gains from bfloat16 only with AMX, and only forward. Products keep their scores."""
-    most = SCORES // 4 if value.requires_grad else 0 if _AMX else SCORES
+    most = SCORES // 4 if value.requires_grad else 0 if AMX else SCORES
     return value.is_cpu and value.dtype == torch.bfloat16 and query.shape[2] * key.shape[2] <= most
 
 

@@ -5,6 +5,7 @@ once. The buffers are float32, which spares the norms their casts and gives the 
 that starts faster. The weights and the cache keep their precision. R counts rows, K key heads and G queries of a key.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, silu
 
+from ton_pipeline.modeling.attention import AMX
 from ton_pipeline.modeling.kv_cache import KvCache
 from ton_pipeline.modeling.projection import Adapted
 
@@ -35,18 +37,19 @@ class LlamaStep:
         change_RD, wide_RI = torch.empty_like(hidden_RD), hidden_RD.new_empty(rows, 2 * config.intermediate_size)
         gate_RI, up_RI = wide_RI.chunk(2, dim=1)
         heads_RHD = hidden_RD.new_empty(rows, heads + 2 * key_heads, depth)
-        query_RKGD, heads_RO = heads_RHD[:, :heads].view(rows, key_heads, -1, depth), heads_RHD.view(rows, -1)
+        bias, slots = cache.slots()
+        # The heads that share a key are its queries, except with AMX, where single queries take a sixth less time.
+        groups = heads if AMX and bias.dtype == torch.bfloat16 else key_heads
+        query_RKGD, heads_RO = heads_RHD[:, :heads].view(rows, groups, -1, depth), heads_RHD.view(rows, -1)
         key_and_value_R2KD = heads_RHD[:, heads:].view(rows, 2, key_heads, depth)
         rotate = _Rotation(heads_RHD[:, : heads + key_heads], *self._model.rotary_emb(hidden_RD[None], positions_1R))
-        bias, slots = cache.slots()
+        attend = functools.partial(scaled_dot_product_attention, scale=self._attention.scaling, enable_gqa=True)
 
         for (norm, mlp_norm, qkv, out, gate_and_up, down), slot in zip(self._layers, slots, strict=True):
             qkv.write(heads_RO, norm(hidden_RD))
             rotate()
             slot.newest_R2KD.copy_(key_and_value_R2KD)
-            attended = scaled_dot_product_attention(
-                query_RKGD.to(bias.dtype), slot.keys_RKCD, slot.values_RKCD, bias, scale=self._attention.scaling
-            )
+            attended = attend(query_RKGD.to(bias.dtype), slot.keys_RKCD, slot.values_RKCD, bias)
             hidden_RD += out.write(change_RD, attended.reshape(rows, -1))
             gate_and_up.write(wide_RI, mlp_norm(hidden_RD))
             hidden_RD += down.write(change_RD, silu(gate_RI).mul_(up_RI))
