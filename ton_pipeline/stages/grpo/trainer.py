@@ -36,6 +36,7 @@ class _Pass:
     groups: list[Group]
     old_BC: Tensor | None = None
     """The log-probabilities under the weights that sampled them. The first step on the batch sets them."""
+    reference_BC: Tensor | None = None
 
 
 class PackedGrpoTrainer(GRPOTrainer):
@@ -107,7 +108,8 @@ class PackedGrpoTrainer(GRPOTrainer):
     ) -> Any:
         groups: list[Group] = inputs.groups
         rollouts = [rollout for group in groups for rollout in group.rollouts]
-        reference_BC = self._reference_log_probs(groups) if self.beta else None
+        if self.beta and inputs.reference_BC is None:
+            inputs.reference_BC = self._reference_log_probs(groups)
         log_probs_BC = self._log_probs(self.packed, model, groups)
         old_BC = inputs.old_BC = log_probs_BC.detach() if inputs.old_BC is None else inputs.old_BC
         length_B = log_probs_BC.new_tensor([len(rollout.ids) for rollout in rollouts])
@@ -120,8 +122,8 @@ class PackedGrpoTrainer(GRPOTrainer):
         if any(rollout.engine_log_probs for rollout in rollouts):
             engine_BC, most = _engine_log_probs(rollouts, old_BC), self.args.vllm_importance_sampling_clip_max
             token_loss_BC = token_loss_BC * losses.importance_weights(old_BC, engine_BC, most)
-        if reference_BC is not None:
-            kl_BC = losses.kl_penalty(log_probs_BC, reference_BC)
+        if self.beta:
+            kl_BC = losses.kl_penalty(log_probs_BC, inputs.reference_BC)
             if self.args.use_bias_correction_kl:
                 kl_BC = kl_BC * losses.probability_ratio(log_probs_BC, old_BC)
             token_loss_BC = token_loss_BC + self.beta * kl_BC
