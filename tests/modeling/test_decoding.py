@@ -12,7 +12,7 @@ from tests.tiny_models import FAMILIES
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.engines.plain import PlainEngine, PlainModel
-from ton_pipeline.modeling import decoding, kv_cache, lean_layers, varlen
+from ton_pipeline.modeling import decoding, drafts, kv_cache, lean_layers, varlen
 from ton_pipeline.modeling.sequences import Request
 from ton_pipeline.stages.common.weights import trainable_model
 from ton_pipeline.stages.predictions.keys import Evaluate
@@ -87,6 +87,39 @@ def test_a_lean_step_in_bfloat16_is_as_near_to_float32_as_a_plain_pass(project, 
             (plain,) = PlainModel(model, source.prompter).log_probs(model, [(prompt, ids)])
             (ours,) = decoding.EmbeddedEngine(source.packed(model)).generate([Request(prompt, forced=ids)], 99, 0)
     assert (torch.tensor(ours.forced_log_probs) - exact).abs().mean() < 1.2 * (plain - exact).abs().mean()
+
+
+@pytest.mark.parametrize("temperature", [0, 0.3])
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2"])
+def test_drafts_save_steps_and_change_no_completion(project, tiny, monkeypatch, family, temperature):
+    monkeypatch.setattr(kv_cache, "FIRST_COLUMNS", 4)
+    source, rejected, advance = model_source(project, tiny(family)), [], kv_cache.KvCache.advance
+    monkeypatch.setattr(kv_cache.KvCache, "advance", lambda *given: rejected.append(given[2]) or advance(*given))
+    plain, images = local_engine(source), int(source.prompter.sees)
+    drafting = decoding.EmbeddedEngine(plain.model, drafting=True)
+    asked = [example(project.root, 0, question, images=images) for question in ("Which?", "How many are red?")]
+    asked, steps = [source.prompter.prompt(each, think_prompt) for each in asked], Counter()
+    for seed, texts in enumerate([("I count 1, so 1.", "I count 22"), ("I count 1, so 3.", "I count 22, so 1.")] * 2):
+        requests = [Request(p, seed, tuple(source.prompter.encode(text))) for p in asked for text in texts]
+        results = []
+        for engine in (plain, drafting):
+            rejected.clear()
+            results.append(engine.generate(requests, 23, temperature))
+            steps[engine] += len(rejected)
+        for theirs, mine in zip(*results, strict=True):
+            assert (mine.ids, mine.truncated) == (theirs.ids, theirs.truncated)
+            assert mine.forced_log_probs == pytest.approx(theirs.forced_log_probs, abs=1e-4)
+    assert any(len(set(counts)) > 1 for counts in rejected)
+    assert steps[drafting] < 0.8 * steps[plain]
+
+
+def test_completions_that_defy_guessing_get_no_drafts():
+    drafter, ids, guessed = drafts.Drafter(), [], []
+    for tokens, expected in (([1, 2, 3] * 4, (1, 2, 3, 1, 2)), (range(10, 16), ())):
+        for token in tokens:
+            ids.append(token)
+            guessed.append(drafter.learn(ids))
+        assert drafter.drafts([(ids, guessed)]) == [expected]
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

@@ -48,13 +48,13 @@ def scripted_trainer(
         packed = source.runnable(model, train_vision=tuning.vision)
         decoding = source.packed(source.load(), train_vision=tuning.vision) if sharded else packed
         plain = PlainEngine(decoding.model, source.prompter)
-        engine = _ScriptedEngine(plain if isinstance(decoding, PlainModel) else EmbeddedEngine(decoding), script)
+        inner = plain if isinstance(decoding, PlainModel) else EmbeddedEngine(decoding, drafting=True)
         routed = rewards.settings.think_price is not None
         return PackedGrpoTrainer(
             model,
             packed,
             source.prompter,
-            engine,
+            _ScriptedEngine(inner, script),
             tasks,
             order,
             args,

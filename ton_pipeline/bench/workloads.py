@@ -62,7 +62,7 @@ class Side:
         size, per_step = self.workload.generations, self.workload.groups
         groups = [group for step in self.steps for group in step[:per_step]]
         tasks = [self._task(group, self._image()) for group in groups]
-        completions = [ids for index, group in enumerate(groups) for ids in self._completions(group, index % per_step)]
+        completions = [ids for index, group in enumerate(groups) for ids in self._completions(group, index)]
         # Each side's faster pass size. Stock TRL pads a pass to its longest row, and so does best with one group.
         per_pass = per_step if self.ours and not self.workload.thought_tokens and not self.workload.qwen else 1
         settings = Grpo(

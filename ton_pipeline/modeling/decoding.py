@@ -8,13 +8,14 @@ import functools
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ton_pipeline.modeling import head
+from ton_pipeline.modeling.drafts import Drafter
 from ton_pipeline.modeling.families import placeholders
 from ton_pipeline.modeling.graphs import Replay
 from ton_pipeline.modeling.kv_cache import FixedKvCache, KvCache, Prefill, arrange
@@ -22,7 +23,8 @@ from ton_pipeline.modeling.llama_layer import Products
 from ton_pipeline.modeling.llama_step import LlamaStep
 from ton_pipeline.modeling.memory import Cached
 from ton_pipeline.modeling.packed import PackedModel
-from ton_pipeline.modeling.sequences import Generation, Prompt, Request
+from ton_pipeline.modeling.sampling import Sample, extend
+from ton_pipeline.modeling.sequences import Generation, Ids, Prompt, Request
 
 CACHE_SHARE = 0.4
 """Of a GPU's free memory. The cache exists twice while it grows, and the prefill needs room too."""
@@ -35,17 +37,18 @@ def free_bytes(device: torch.device) -> float:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
-@dataclass
-class _Sample:
-    request: Request
-    rng: random.Random
-    ids: list[int] = field(default_factory=list)
-    forced_log_probs: list[float] = field(default_factory=list)
+class _Fork(NamedTuple):
+    """A row of the next step: this one's row, the first tokens of its draft, and one token that is new."""
+
+    row: int
+    accepted: int
+    token: int
 
 
 class EmbeddedEngine:
-    def __init__(self, model: PackedModel) -> None:
-        self.model = model
+    def __init__(self, model: PackedModel, *, drafting: bool = False) -> None:
+        """`drafting` is for rollouts on a CPU. With it, time and rounding depend on what the engine wrote before."""
+        self.model, self._drafter = model, Drafter() if drafting and not model.launch_bound else None
         self._cached, self._never_sampled = Cached.of(model.language_model), placeholders(model.model.config)
         # Rotary frequencies that follow the length are chosen on the host, which a recording would leave out.
         follows_length = any(kind in str(model.language_model.rotary_emb.rope_type) for kind in ("dynamic", "longrope"))
@@ -85,7 +88,7 @@ class EmbeddedEngine:
         lean: LlamaStep | None,
     ) -> list[Generation]:
         model, ends = self.model, self.model.end_ids
-        samples = [_Sample(request, random.Random(request.seed)) for request in requests]
+        samples = [Sample(request, random.Random(request.seed)) for request in requests]
         prompts = list(dict.fromkeys(request.prompt for request in requests))
         rows = [[sample for sample in samples if sample.request.prompt is prompt] for prompt in prompts]
 
@@ -95,29 +98,59 @@ class EmbeddedEngine:
         cache = (FixedKvCache if model.launch_bound else KvCache)(prefill, len(samples))
         del prefill
 
-        for length in range(1, max_tokens + 1):
-            logits_RV = head.capped(model.model.lm_head(hidden_RD), model.logit_cap).float()
-            for token in self._never_sampled:
-                logits_RV[:, token] = -torch.inf
-            _extend(rows, logits_RV, temperature)
-            forks: dict[tuple[int, int], list[_Sample]] = {}
-            for row, members in enumerate(rows):
-                for sample in members:
-                    if sample.ids[-1] not in ends:
-                        forks.setdefault((row, sample.ids[-1]), []).append(sample)
-            if not forks or length == max_tokens:
-                break
+        hidden_RWD = hidden_RD[:, None]
+        drafts: list[Ids] = [()] * len(rows)
+        while forks := self._choose(rows, drafts, hidden_RWD, max_tokens, temperature):
             keys = list(forks)
-            keys = [keys[child] for child in arrange([row for row, _ in keys])]
-            rows, parents = [forks[key] for key in keys], [row for row, _ in keys]
-            cache.advance(parents)
+            keys = [keys[child] for child in arrange([key.row for key in keys])]
+            rows, parents = [forks[key] for key in keys], [key.row for key in keys]
+            rejected, drafts = [len(drafts[0]) - key.accepted for key in keys], [()] * len(rows)
+            if lean and self._drafter:
+                drafts = self._drafter.drafts([(first.ids, first.guessed) for first, *_ in rows])
+            cache.advance(parents, rejected, 1 + len(drafts[0]))
+            ids_RW = torch.tensor(
+                [(k.token, *draft) for k, draft in zip(keys, drafts, strict=True)], device=model.device
+            )
             positions_AR = positions_AR[:, parents] + 1
-            ids_R = torch.tensor([token for _, token in keys], device=model.device)
             if lean:
-                hidden_RD = lean(model.model.get_input_embeddings()(ids_R), positions_AR, cache).to(hidden_RD.dtype)
+                positions_AR += torch.tensor([key.accepted for key in keys])
+                hidden_RWD = lean(model.model.get_input_embeddings()(ids_RW), positions_AR, cache).to(hidden_RD.dtype)
             else:
-                hidden_RD = self._step(ids_R, positions_AR, cache, products)
+                hidden_RWD = self._step(ids_RW[:, 0], positions_AR, cache, products)[:, None]
         return [Generation(tuple(s.ids), s.ids[-1] not in ends, tuple(s.forced_log_probs)) for s in samples]
+
+    def _choose(
+        self, rows: list[list[Sample]], drafts: list[Ids], hidden_RWD: Tensor, max_tokens: int, temperature: float
+    ) -> dict[_Fork, list[Sample]]:
+        """Extends each sample for as long as it agrees with its row's draft, and by one more token."""
+        logits_TV = head.capped(self.model.model.lm_head(hidden_RWD.flatten(0, 1)), self.model.logit_cap).float()
+        for token in self._never_sampled:
+            logits_TV[:, token] = -torch.inf
+        forks, agreeing, width = dict[_Fork, list[Sample]](), dict(enumerate(rows)), hidden_RWD.shape[1]
+        for place in range(width):
+            logits_RV = logits_TV[[row * width + place for row in agreeing]] if width > 1 else logits_TV
+            extend(list(agreeing.values()), logits_RV, temperature)
+            extended, agreeing = agreeing, {}
+            for row, members in extended.items():
+                self._learn(members)
+                for sample in members:
+                    if (token := sample.ids[-1]) in self.model.end_ids or len(sample.ids) == max_tokens:
+                        continue
+                    if drafts[row][place : place + 1] == (token,):
+                        agreeing.setdefault(row, []).append(sample)
+                    else:
+                        forks.setdefault(_Fork(row, place, token), []).append(sample)
+            if not agreeing:
+                break
+        return forks
+
+    def _learn(self, members: list[Sample]) -> None:
+        """Once for each distinct token, or the second sample to write it would count as guessed."""
+        if self._drafter:
+            distinct = {sample.ids[-1]: sample.ids for sample in members}
+            guessed = {token: self._drafter.learn(ids) for token, ids in distinct.items()}
+            for sample in members:
+                sample.guessed.append(guessed[sample.ids[-1]])
 
     def _step(self, ids_R: Tensor, positions_AR: Tensor, cache: KvCache, products: Products) -> Tensor:
         step = functools.partial(self.model.run, layout=cache, products=products)
@@ -125,37 +158,3 @@ class EmbeddedEngine:
             return step(ids_R, positions_AR)
         inputs = [pad(each, (0, cache.rows - len(ids_R))) for each in (ids_R, positions_AR)]
         return (self._replay(step, cache.key, *inputs) if self._replay else step(*inputs))[: len(ids_R)]
-
-
-def _extend(rows: list[list[_Sample]], logits_RV: Tensor, temperature: float) -> None:
-    """Gives each sample its next token. A sample's draws come from its own seed, whatever else is in the batch."""
-    step = len(rows[0][0].ids)
-    members = [(row, sample) for row, group in enumerate(rows) for sample in group]
-    tokens = _draw(logits_RV, rows, temperature)
-    forced = []
-    for (row, sample), token in zip(members, tokens, strict=True):
-        request = sample.request
-        if step < len(request.forced):
-            token = request.forced[step]
-            forced.append((row, token, sample))
-        elif step == len(request.forced) and token in request.banned:
-            allowed_1V = logits_RV[row : row + 1].clone()
-            allowed_1V[0, list(request.banned)] = -torch.inf
-            (token,) = _draw(allowed_1V, [[sample]], temperature)
-        sample.ids.append(token)
-    if forced:
-        places, wanted, owners = zip(*forced, strict=True)
-        log_probs = logits_RV.log_softmax(-1)[list(places), list(wanted)].tolist()
-        for sample, log_prob in zip(owners, log_probs, strict=True):
-            sample.forced_log_probs.append(log_prob)
-
-
-def _draw(logits_RV: Tensor, rows: list[list[_Sample]], temperature: float) -> list[int]:
-    if temperature == 0:
-        return [token for token, group in zip(logits_RV.argmax(-1).tolist(), rows, strict=True) for _ in group]
-    cumulative_RV = (logits_RV / temperature).softmax(-1).cumsum(-1)
-    width = max(map(len, rows))
-    # Each draw lies in (0, 1], so the search can stop only at a token that has some probability.
-    draws = [[1 - sample.rng.random() for sample in group] + [1.0] * (width - len(group)) for group in rows]
-    tokens = torch.searchsorted(cumulative_RV, cumulative_RV.new_tensor(draws) * cumulative_RV[:, -1:]).tolist()
-    return [token for drawn, group in zip(tokens, rows, strict=True) for token in drawn[: len(group)]]

@@ -49,8 +49,8 @@ class Slot(NamedTuple):
 
     keys_RKCD: Tensor
     values_RKCD: Tensor
-    newest_R2KD: Tensor
-    """Their last column, which the step has to fill."""
+    newest_RW2KD: Tensor
+    """Their last W columns, which the step has to fill."""
 
 
 class KvCache:
@@ -86,11 +86,11 @@ class KvCache:
             self._stores.append(like.new_empty(len(layers), 2, self._most_rows, heads, columns, depth))
             self._of_layer.update(zip(layers, self._stores[-1], strict=True))
 
-    def advance(self, parents: Sequence[int]) -> None:
-        """Makes row r a continuation of row `parents[r]`, with room for one more token."""
-        (live, used), before = self._visible_RC.shape, self._stores
-        if used == before[0].shape[4]:
-            self._allocate(before[0], 2 * used - self._prompt_columns)
+    def advance(self, parents: Sequence[int], rejected: Sequence[int], width: int) -> None:
+        """Makes row r a continuation of row `parents[r]`, less its last `rejected[r]` tokens, with room for `width`."""
+        live, used, before = len(self._visible_RC), self._visible_RC.shape[1] - min(rejected), self._stores
+        if used + width > before[0].shape[4]:
+            self._allocate(before[0], used + max(used - self._prompt_columns, width))
             for new, old in zip(self._stores, before, strict=True):
                 new[:, :, :live, :, :used] = old[:, :, :live, :, :used]
         # A row that is read here is never one that is written: see `arrange`.
@@ -102,8 +102,10 @@ class KvCache:
             rows_M, parents_M = torch.tensor([list(moved), list(moved.values())], device=self._visible_RC.device)
             for states in self._states.values():
                 states[rows_M] = states[parents_M]
-        visible_RC = self._visible_RC[list(parents)]
-        self._visible_RC = visible_RC = torch.cat([visible_RC, visible_RC.new_ones(len(parents), 1)], dim=1)
+        visible_RC = self._visible_RC[list(parents), :used]
+        if max(rejected) > min(rejected):
+            visible_RC &= torch.arange(used) < self._visible_RC.shape[1] - torch.tensor(rejected)[:, None]
+        self._visible_RC = visible_RC = torch.cat([visible_RC, visible_RC.new_ones(len(parents), width)], dim=1)
         for window in self._windows:
             seen_RC = visible_RC & (visible_RC.flip(1).cumsum(1).flip(1) <= window) if window else visible_RC
             self._mask(window, torch.where(seen_RC, 0.0, -torch.inf).to(self._stores[0].dtype))
@@ -111,12 +113,13 @@ class KvCache:
     def _mask(self, window: int | None, bias_RC: Tensor) -> None:
         self._biases[window] = bias_RC
 
-    def slots(self) -> tuple[Tensor, list[Slot]]:
-        """The mask and each layer's slot, for a step that attends by itself. The layers must all be alike."""
+    def slots(self, width: int) -> tuple[Tensor, list[Slot]]:
+        """The mask [R, 1, W, C] and each layer's slot, for a step that attends by itself. All layers must be alike."""
         (store,), (bias_RC,) = self._stores, self._biases.values()
         live_L2RKCD = store[:, :, : len(bias_RC), :, : bias_RC.shape[1]]
-        newest_LR2KD = live_L2RKCD[..., -1, :].transpose(1, 2)
-        return bias_RC[:, None, None], list(map(Slot, live_L2RKCD[:, 0], live_L2RKCD[:, 1], newest_LR2KD))
+        newest_LRW2KD = live_L2RKCD[..., -width:, :].permute(0, 2, 4, 1, 3, 5)
+        later_WC = bias_RC.new_full((width, bias_RC.shape[1]), -torch.inf).triu(bias_RC.shape[1] - width + 1)
+        return bias_RC[:, None, None] + later_WC, list(map(Slot, live_L2RKCD[:, 0], live_L2RKCD[:, 1], newest_LRW2KD))
 
     def _write(self, layer: int, key_RKD: Tensor, value_RKD: Tensor) -> Tensor:
         """Returns the layer's keys and values, with these as the newest."""

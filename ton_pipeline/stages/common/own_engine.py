@@ -23,7 +23,7 @@ def own_engine(
         return PlainEngine(unwrapped(model), source.prompter)
     if training.shards(job):
         return _OnACopy(model, source.packed(source.load(start).eval(), start, train_vision=job.params.tuning.vision))
-    return EmbeddedEngine(packed)
+    return EmbeddedEngine(packed, drafting=True)
 
 
 class _OnACopy:
