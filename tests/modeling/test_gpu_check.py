@@ -64,7 +64,7 @@ def test_a_misaligned_mask_and_a_wrong_cache_fail_in_both_precisions(monkeypatch
     assert "other results" in varlen.fault_of(top_left, CPU, torch.bfloat16, 16)
     monkeypatch.setattr(varlen, "one_by_one", top_left)
     advance = kv_cache.KvCache.advance
-    monkeypatch.setattr(kv_cache.KvCache, "advance", lambda self, parents: advance(self, [0] * len(parents)))
+    monkeypatch.setattr(kv_cache.KvCache, "advance", lambda self, rows, *rest: advance(self, [0] * len(rows), *rest))
     passed = {check.name: check.passed for check in equality.checks(TINY, CPU)}
     assert passed == {name: "GPU" not in name and "decoding" not in name for name in passed} != {}
 
