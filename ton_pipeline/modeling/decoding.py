@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ton_pipeline.modeling import head
+from ton_pipeline.modeling import head, llama_layer
 from ton_pipeline.modeling.drafts import Drafter
 from ton_pipeline.modeling.families import placeholders
 from ton_pipeline.modeling.graphs import Replay
@@ -48,7 +48,8 @@ class _Fork(NamedTuple):
 class EmbeddedEngine:
     def __init__(self, model: PackedModel, *, drafting: bool = False) -> None:
         """`drafting` is for rollouts on a CPU. With it, time and rounding depend on what the engine wrote before."""
-        self.model, self._drafter = model, Drafter() if drafting and not model.launch_bound else None
+        drafting = drafting and not model.launch_bound and all(map(llama_layer.fits, model.language_model.layers))
+        self.model, self._drafter = model, Drafter() if drafting else None
         self._cached, self._never_sampled = Cached.of(model.language_model), placeholders(model.model.config)
         # Rotary frequencies that follow the length are chosen on the host, which a recording would leave out.
         follows_length = any(kind in str(model.language_model.rotary_emb.rope_type) for kind in ("dynamic", "longrope"))

@@ -13,7 +13,7 @@ CONTEXT, CONTEXTS = 4, 2**18
 STEP_TOKENS, LONGEST = 16, 5
 """The most tokens of a step with drafts, and of one draft."""
 RECENT = 8
-"""A completion has no draft while fewer than half of the guesses at this many of its last tokens were right."""
+"""A step has drafts only if, in some row, at least half of the guesses at this many last tokens were right."""
 START = -1
 
 

@@ -50,7 +50,7 @@ class LeanLayers:
         merging = device == "cpu" and dtype == torch.float32 and steps >= MERGING_STEPS
 
         def product(group: Group) -> Adapted:
-            adapter = adapter_of(group, torch.float32)
+            adapter = adapter_of(group, torch.float32 if device == "cpu" else dtype)
             if adapter and merging and base_of(group[0]).weight.dtype == torch.float32:
                 self._kept.pop((group, dtype), None)
                 return Adapted(Projection(group, dtype, adapter), None)

@@ -49,6 +49,7 @@ class _Product(torch.autograd.Function):
         )
 
 
-def onednn_linear(input_NI: Tensor, weight_OI: Tensor, bias_O: Tensor | None = None) -> Tensor:
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(input_NI.contiguous(), weight_OI, bias_O, "none", [], "")
+def onednn_linear(input_NI: Tensor, weight_OI: Tensor, bias_O: Tensor | None = None, *, gelu: bool = False) -> Tensor:
+    after = ("gelu", (), "tanh") if gelu else ("none", (), "")
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(input_NI.contiguous(), weight_OI, bias_O, *after)
     return output

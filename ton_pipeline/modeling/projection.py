@@ -61,9 +61,7 @@ class Projection:
         """`forward`, and then GELU in its tanh form."""
         if not self._weight.is_mkldnn:
             return nn.functional.gelu(self.forward(rows_NI), approximate="tanh")
-        product = torch.ops.mkldnn._linear_pointwise
-        outputs_NO: Tensor = product(rows_NI.contiguous(), self._weight, self._bias, "gelu", [], "tanh")
-        return outputs_NO
+        return onednn_linear(rows_NI, self._weight, self._bias, gelu=True)
 
     def backward(self, gradient_NO: Tensor) -> Tensor:
         """dx = Σ dyᵢ Wᵢ, from the layers' own weights."""
