@@ -7,6 +7,7 @@ from tests.helpers import example, model_source
 from tests.stages.common.test_equals_stock_trl import GROUPS, TUNINGS, assert_same, disturb, grpo_step, tasks
 from tests.tiny_models import NEWER_FAMILIES
 from ton_pipeline.answers.prompts import think_prompt
+from ton_pipeline.engines.loading import ModelSource
 from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.engines.plain import PlainEngine, PlainModel
 from ton_pipeline.modeling import attention, kv_cache, losses, varlen
@@ -24,12 +25,12 @@ def test_loss_and_gradients_equal_the_plain_ones(project, tiny, family, tuning, 
     prompts = [task.prompt for task in tasks(source, project.root, images=1 + lora)]
     rows = [(p, source.prompter.target(text)) for p, group in zip(prompts[:3], GROUPS, strict=False) for text in group]
     for fast in (True, False):
-        model = trainable_model(source, "base", tuning, 0).train()
+        model = trainable_model(source, "base", tuning, 0).eval()
         model.gradient_checkpointing_enable({"use_reentrant": False})
         disturb(model)
         runner = source.runnable(model, train_vision=True) if fast else PlainModel(model, source.prompter)
         assert isinstance(runner, PlainModel) != fast
-        scored = runner.log_probs(model, rows, 0.8)
+        scored = runner.log_probs(model.train(), rows, 0.8)  # a trainer changes the mode after the runner is made
         sum(
             losses.policy_loss(row[None], torch.tensor([n % 3 - 0.7])).mean() for n, row in enumerate(scored)
         ).backward()
@@ -46,6 +47,7 @@ def test_decoding_equals_generate(project, tiny, family, monkeypatch):
     monkeypatch.setattr(kv_cache, "FIRST_COLUMNS", 4)
     source = model_source(project, tiny(family))
     prompter, engine = source.prompter, local_engine(source)
+    engine.model.model.train().eval()  # as between two steps of GRPO
     examples = [example(project.root, n // 2, "How many" + " red" * n, images=int(prompter.sees)) for n in range(3)]
     modes = [(prompter.target("3"), ()), *map(prompter.forcing.steer, ("auto", "think", "skip"))]
     modes.append((prompter.target("Longer than any window of these models."), ()))
@@ -64,6 +66,13 @@ def test_decoding_equals_generate(project, tiny, family, monkeypatch):
 @pytest.mark.parametrize(("family", "tuning"), [("gemma3", "lora"), ("llava", "full")])
 def test_a_step_equals_stock_trls_with_a_fast_path_or_without(project, tiny, family, tuning):
     assert_same(*(grpo_step(project, tiny(family), TUNINGS[tuning], 0.04, ours=ours) for ours in (True, False)))
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+def test_the_trainer_and_its_reference_keep_the_packed_linear_attention(project, tiny, tuning, monkeypatch):
+    fast = grpo_step(project, tiny("qwen3_5"), TUNINGS[tuning], 0.04, ours=True)
+    monkeypatch.setattr(ModelSource, "runnable", lambda source, model, **_: PlainModel(model, source.prompter))
+    assert_same(fast, grpo_step(project, tiny("qwen3_5"), TUNINGS[tuning], 0.04, ours=True))
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen3_5", "gemma4"])

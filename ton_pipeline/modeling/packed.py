@@ -49,6 +49,7 @@ class PackedModel:
         self.language_model = family.decoder(self.backbone)
         self.lean = LeanLayers(model, self.language_model, family.vision(self.backbone) if cache is not None else ())
         self.logit_cap: float | None = getattr(self.language_model.config, "final_logit_softcapping", None)
+        model.use_kernels = False  # or each `train` and `eval` would put the Hub's layers, or the plain ones, over ours
         model.set_attn_implementation(attention.NAME)
         family.prepare(self.language_model)
         if model.device.type == "cpu" and onednn_is_faster():
