@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 from collections import Counter
 
@@ -12,7 +13,7 @@ from tests.tiny_models import FAMILIES
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.engines.plain import PlainEngine, PlainModel
-from ton_pipeline.modeling import decoding, drafts, kv_cache, lean_layers, varlen
+from ton_pipeline.modeling import decoding, drafts, kv_cache, lean_layers, projection, varlen
 from ton_pipeline.modeling.sequences import Request
 from ton_pipeline.stages.common.weights import trainable_model
 from ton_pipeline.stages.predictions.keys import Evaluate
@@ -71,8 +72,25 @@ def test_an_adapter_is_followed_as_it_trains(project, tiny, monkeypatch, merging
         assert decoded.forced_log_probs == pytest.approx(packed.log_probs(model, [(prompt, ids)])[0].tolist(), abs=1e-4)
 
 
+def test_in_bfloat16_only_long_rollouts_merge_their_adapter(project, tiny, monkeypatch):
+    source, merges, merged = model_source(project, tiny("qwen2")), [], projection._merged
+    monkeypatch.setattr(projection, "_merged", lambda *given: merges.append(1) or merged(*given))
+    packed = source.packed(trainable_model(source, "base", Tuning(rank=2), 0).bfloat16())
+    prompt = source.prompter.prompt(example(project.root, 0, images=0), think_prompt)
+
+    def merges_in(engine, text):
+        merges.clear()
+        engine.generate([Request(prompt, forced=source.prompter.target(text))], 999, 0)
+        return bool(merges)
+
+    long, rollouts = "".join(random.Random(0).choices("abcdefgh", k=99)), decoding.EmbeddedEngine(packed, drafting=True)
+    assert not merges_in(decoding.EmbeddedEngine(packed), long)
+    assert [merges_in(rollouts, text) for text in (long, "a", "a")] == [True, True, False]  # by the batch before
+
+
+@pytest.mark.parametrize("rollout", [False, True])
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2"])
-def test_a_lean_step_in_bfloat16_is_as_near_to_float32_as_a_plain_pass(project, tiny, family):
+def test_a_lean_step_in_bfloat16_is_as_near_to_float32_as_a_plain_pass(project, tiny, family, rollout):
     source = model_source(project, tiny(family))
     model, ids = trainable_model(source, "base", Tuning(rank=2), 0), source.prompter.target("One, two, three. " * 4)
     for name, weight in model.named_parameters():
@@ -85,8 +103,10 @@ def test_a_lean_step_in_bfloat16_is_as_near_to_float32_as_a_plain_pass(project, 
             weight.data = weight.data if "lora" in name else weight.data.bfloat16()
         with torch.autocast("cpu"):
             (plain,) = PlainModel(model, source.prompter).log_probs(model, [(prompt, ids)])
-            (ours,) = decoding.EmbeddedEngine(source.packed(model)).generate([Request(prompt, forced=ids)], 99, 0)
-    assert (torch.tensor(ours.forced_log_probs) - exact).abs().mean() < 1.2 * (plain - exact).abs().mean()
+            engine = decoding.EmbeddedEngine(source.packed(model), drafting=rollout)
+            (ours,) = engine.generate([Request(prompt, forced=ids)], 99, 0)
+    most = 1.5 if rollout else 1.2  # merging the adapter rounds each weight once more
+    assert (torch.tensor(ours.forced_log_probs) - exact).abs().mean() < most * (plain - exact).abs().mean()
 
 
 @pytest.mark.parametrize("temperature", [0, 0.3])

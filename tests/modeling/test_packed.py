@@ -8,6 +8,7 @@ from tests.helpers import SKIP, example, model_source
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.bench.stopwatch import operation_counter
 from ton_pipeline.engines.features import FeatureCache
+from ton_pipeline.engines.plain import PlainModel
 from ton_pipeline.modeling import attention, head, lean_layers, linear, llama_layer, projection
 from ton_pipeline.stages.common.weights import trainable_model
 from ton_pipeline.stages.sft.keys import Tuning
@@ -107,7 +108,7 @@ def test_a_linear_layer_on_onednn_equals_torchs_own(frozen):
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2"])
 def test_a_layer_in_four_products_equals_transformers_own(project, tiny, monkeypatch, family, checkpointing):
     source, results, calls = model_source(project, tiny(family)), [], []
-    model, rotate = trainable_model(source, "base", Tuning(rank=2), 0).train(), llama_layer._rotate
+    model, rotate = trainable_model(source, "base", Tuning(rank=2), 0).train(), llama_layer.rotated_heads
     for name, weight in model.named_parameters():
         weight.data += 0.1 * torch.randn_like(weight) * ("lora" in name or "bias" in name or "norm" in name)
     if checkpointing:
@@ -115,7 +116,7 @@ def test_a_layer_in_four_products_equals_transformers_own(project, tiny, monkeyp
     packed, trained = source.packed(model), [weight for weight in model.parameters() if weight.requires_grad]
     prompt = source.prompter.prompt(example(project.root, 0, images=int(source.prompter.sees)), think_prompt)
     rows = [(prompt, source.prompter.target(text)) for text in ("One, two.", "One, three.")]
-    monkeypatch.setattr(llama_layer, "_rotate", lambda *given: calls.append(1) or rotate(*given))
+    monkeypatch.setattr(llama_layer, "rotated_heads", lambda *given: calls.append(1) or rotate(*given))
     for precisions in ((), (torch.float32,)):
         monkeypatch.setattr(lean_layers, "IN_PASSES", precisions)
         log_probs = torch.cat(packed.log_probs(model, rows))
@@ -156,3 +157,50 @@ def test_the_benchmark_can_count_the_operations_of_a_chunked_frozen_head(monkeyp
     with FlopCounterMode(display=False) as counter:
         head.log_probs(frozen, hidden, torch.arange(6), torch.arange(6), 1).sum().backward()
     assert counter.get_total_flops() == 2 * (2 * 6 * 4 * 10)  # once forward and once backward
+
+
+@pytest.mark.parametrize("temperature", [1, 0.05])
+def test_log_probabilities_in_the_cache_equal_the_log_softmax(monkeypatch, temperature):
+    monkeypatch.setattr(head, "CACHED_LOGITS", 100)
+    torch.manual_seed(0)
+    logits, tokens, weights = (5 * torch.randn(7, 30)).requires_grad_(), torch.randint(30, (7,)), torch.randn(7)
+    ours = head._InCache.apply(logits, tokens, temperature)
+    plain = (logits / temperature).log_softmax(-1)[range(7), tokens]
+    torch.testing.assert_close(*([each, torch.autograd.grad(each, logits, weights)] for each in (ours, plain)))
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2"])
+def test_a_lean_pass_in_bfloat16_is_as_near_to_float32_as_a_plain_one(project, tiny, family):
+    source = model_source(project, tiny(family))
+    model = trainable_model(source, "base", Tuning(rank=2), 0).train()
+    for name, weight in model.named_parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * ("lora" in name or "bias" in name or "norm" in name)
+        weight.data = weight.data.bfloat16().float()
+    prompt = source.prompter.prompt(example(project.root, 0, images=int(source.prompter.sees)), think_prompt)
+    rows = [(prompt, source.prompter.target(text * 4)) for text in ("One, two, three. ", "Four or five? ")]
+
+    def scored(runner):
+        log_probs = torch.cat(runner.log_probs(model, rows))
+        gradients = torch.autograd.grad(log_probs.sum(), [each for each in model.parameters() if each.requires_grad])
+        return log_probs.detach(), torch.cat([each.flatten() for each in gradients])
+
+    exact = scored(PlainModel(model, source.prompter))
+    for name, weight in model.named_parameters():
+        weight.data = weight.data if "lora" in name else weight.data.bfloat16()
+    with torch.autocast("cpu"):
+        plain, ours = scored(PlainModel(model, source.prompter)), scored(source.packed(model))
+    for right, theirs, mine in zip(exact, plain, ours, strict=True):
+        assert (mine - right).norm() < 1.3 * (theirs - right).norm()
+
+
+def test_an_adapter_far_below_bfloat16s_precision_survives_its_merging():
+    torch.manual_seed(0)
+    weight, down, up = torch.randn(512, 512).bfloat16(), torch.randn(512, 1), 1e-4 * torch.randn(1, 512)
+    change = (down @ up).T
+
+    def kept(merged):
+        return float(((merged.float() - weight.float()) * change).sum() / change.square().sum())
+
+    assert kept((weight + change).bfloat16()) < 0.3
+    assert kept(projection._merged(weight, projection.Adapter(down, up))) == pytest.approx(1, abs=0.05)
+    assert torch.equal(projection._merged(weight, projection.Adapter(down, 0 * up)), weight)

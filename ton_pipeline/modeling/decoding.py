@@ -51,13 +51,14 @@ class EmbeddedEngine:
         drafting = drafting and not model.launch_bound and all(map(llama_layer.fits, model.language_model.layers))
         self.model, self._drafter = model, Drafter() if drafting else None
         self._cached, self._never_sampled = Cached.of(model.language_model), placeholders(model.model.config)
-        # Rotary frequencies that follow the length are chosen on the host, which a recording would leave out.
-        follows_length = any(kind in str(model.language_model.rotary_emb.rope_type) for kind in ("dynamic", "longrope"))
-        self._replay = Replay() if model.device.type == "cuda" and not follows_length else None
+        self._steps: int | None = None
+        """How many the last batch took."""
+        self._replay = Replay() if model.device.type == "cuda" and not model.rope_follows_length else None
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
-        with self.model.lean.for_decoding(max_tokens) as products:
+        steps = self._steps if self._drafter and self._steps is not None else max_tokens
+        with self.model.lean.for_decoding(steps, may_round=self._drafter is not None) as products:
             done: dict[int, Generation] = {}
             lean = LlamaStep(self.model.language_model, products) if products and not self.model.launch_bound else None
             for part in self._parts(requests, max_tokens):
@@ -99,9 +100,10 @@ class EmbeddedEngine:
         cache = (FixedKvCache if model.launch_bound else KvCache)(prefill, len(samples))
         del prefill
 
-        hidden_RWD = hidden_RD[:, None]
+        hidden_RWD, self._steps = hidden_RD[:, None], 0
         drafts: list[Ids] = [()] * len(rows)
         while forks := self._choose(rows, drafts, hidden_RWD, max_tokens, temperature):
+            self._steps += 1
             keys = list(forks)
             keys = [keys[child] for child in arrange([key.row for key in keys])]
             rows, parents = [forks[key] for key in keys], [key.row for key in keys]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ton_pipeline.modeling.projection import Projection
 
 SIGLIP_MLPS = ("Idefics3VisionMLP", "SmolVLMVisionMLP", "SiglipMLP")
+SIGLIP_EMBEDDINGS = ("Idefics3VisionEmbeddings", "SmolVLMVisionEmbeddings", "SiglipVisionEmbeddings")
 
 
 class FrozenTower:
@@ -37,6 +38,8 @@ class FrozenTower:
                 forwards[module] = functools.partial(self._linear, module)
             elif _is_siglip_mlp(module):
                 forwards[module] = functools.partial(self._mlp, module)
+            elif type(module).__name__ in SIGLIP_EMBEDDINGS:
+                forwards[module] = functools.partial(_contiguous, module)
         return forwards
 
     def _linear(self, layer: nn.Module, inputs: Tensor) -> Tensor:
@@ -45,6 +48,12 @@ class FrozenTower:
     def _mlp(self, mlp: Any, inputs: Tensor) -> Tensor:
         first, second = self._projection(mlp.fc1), self._projection(mlp.fc2)
         return second.forward(first.with_gelu(inputs.flatten(0, -2).to(first.dtype))).view(inputs.shape)
+
+
+def _contiguous(embeddings: nn.Module, *args: Any, **options: Any) -> Tensor:
+    """The patches come transposed, and every layer's residual sum would keep them so."""
+    patches: Tensor = type(embeddings).forward(embeddings, *args, **options)
+    return patches.contiguous()
 
 
 def _is_plain(layer: nn.Module) -> bool:

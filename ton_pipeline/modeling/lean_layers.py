@@ -4,7 +4,6 @@ A decoding step multiplies a few rows by every weight, so its time goes on what 
 bookkeeping, casts, and on a CPU the rearranging of the weight. The stand-ins do those once.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -42,16 +41,16 @@ class LeanLayers:
         self._kept: dict[tuple[Group, torch.dtype], Projection] = {}
 
     @contextmanager
-    def for_decoding(self, steps: int) -> Iterator[dict[nn.Module, list[Adapted]]]:
-        """An adapter is merged in float32 alone: added to a bfloat16 weight, a young one would be rounded away."""
+    def for_decoding(self, steps: int, *, may_round: bool) -> Iterator[dict[nn.Module, list[Adapted]]]:
+        """For enough `steps` a CPU merges the adapters: into float32 weights, and if it `may_round` into bfloat16."""
         head: Any = self._model.lm_head
         device = head.weight.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
-        merging = device == "cpu" and dtype == torch.float32 and steps >= MERGING_STEPS
+        merging = device == "cpu" and (dtype == torch.float32 or may_round) and steps >= MERGING_STEPS
 
         def product(group: Group) -> Adapted:
             adapter = adapter_of(group, torch.float32 if device == "cpu" else dtype)
-            if adapter and merging and base_of(group[0]).weight.dtype == torch.float32:
+            if adapter and merging and base_of(group[0]).weight.dtype == dtype:
                 self._kept.pop((group, dtype), None)
                 return Adapted(Projection(group, dtype, adapter), None)
             return Adapted(self._projection(group, dtype), adapter)
@@ -70,14 +69,10 @@ class LeanLayers:
         """Only adapters get gradients through these. A copy of the weights would undo their sharding among ranks."""
         layers, dtype = self._whole_layers(), self._language_model.norm.weight.dtype
         groups = {layer: llama_layer.projections(layer) for layer in layers}
-        frozen = all(_frozen(each) for own in groups.values() for each in own)
-        if among_ranks() or dtype not in IN_PASSES or not frozen:
+        frozen = all(_frozen(each) for layer in layers for each in (*groups[layer], llama_layer.norms(layer)))
+        if not layers or among_ranks() or dtype not in IN_PASSES or not frozen:
             return None
-
-        def product(group: Group, inputs: Tensor) -> Tensor:
-            return self._projection(group, dtype)(inputs, adapter_of(group, dtype))
-
-        return {layer: [functools.partial(product, each) for each in own] for layer, own in groups.items()} or None
+        return {layer: [self._projection(each, dtype).in_a_pass for each in own] for layer, own in groups.items()}
 
     def for_a_frozen_tower(self) -> AbstractContextManager[None]:
         weight = self._language_model.norm.weight

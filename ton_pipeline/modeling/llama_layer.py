@@ -8,11 +8,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ton_pipeline.modeling.attention import Sight
-from ton_pipeline.modeling.norms import rms_norm
+from ton_pipeline.modeling.llama_ops import Norm, rotated_heads, swiglu
 
 Product = Callable[[Tensor], Tensor]
 Products = Mapping[nn.Module, Sequence[Product]]
@@ -33,6 +32,10 @@ def projections(layer: Any) -> list[tuple[nn.Module, ...]]:
     return [(own.q_proj, own.k_proj, own.v_proj), (own.o_proj,), (mlp.gate_proj, mlp.up_proj), (mlp.down_proj,)]
 
 
+def norms(layer: Any) -> tuple[nn.Module, ...]:
+    return layer.input_layernorm, layer.post_attention_layernorm
+
+
 def accept_products(layer: nn.Module) -> None:
     """A call that brings no `products` goes to transformers' own code."""
     vars(layer).update(forward=functools.partial(_forward, layer))
@@ -43,18 +46,8 @@ def _forward(layer: Any, hidden_1TD: Tensor, *args: Any, products: Products | No
         output: Tensor = type(layer).forward(layer, hidden_1TD, *args, **options)
         return output
     (qkv, out, gate_and_up, down), own, hidden_TD = products[layer], layer.self_attn, hidden_1TD.squeeze(0)
-    heads, key_heads = own.config.num_attention_heads, own.config.num_key_value_heads
-    heads_1HTD = (
-        qkv(rms_norm(layer.input_layernorm, hidden_TD)).view(1, len(hidden_TD), -1, own.head_dim).transpose(1, 2)
-    )
-    rotating, value = heads_1HTD.split([heads + key_heads, key_heads], dim=1)
-    query, key = _rotate(rotating, *options["position_embeddings"]).split([heads, key_heads], dim=1)
+    heads_THD = qkv(Norm(layer.input_layernorm)(hidden_TD)).view(len(hidden_TD), -1, own.head_dim)
+    query, key, value = rotated_heads(heads_THD, own.config.num_key_value_heads, *options["position_embeddings"])
     attended = options["layout"].attend(own.layer_idx, query, key, value, Sight(own.scaling))
     hidden_TD = hidden_TD + out(attended.reshape(len(hidden_TD), -1))
-    gate_TI, up_TI = gate_and_up(rms_norm(layer.post_attention_layernorm, hidden_TD)).chunk(2, dim=1)
-    return (hidden_TD + down(nn.functional.silu(gate_TI) * up_TI))[None]
-
-
-def _rotate(heads_1HTD: Tensor, cos_1TD: Tensor, sin_1TD: Tensor) -> Tensor:
-    first, second = heads_1HTD.chunk(2, dim=-1)
-    return torch.addcmul(heads_1HTD * cos_1TD, torch.cat([-second, first], dim=-1), sin_1TD)
+    return (hidden_TD + down(swiglu(gate_and_up(Norm(layer.post_attention_layernorm)(hidden_TD)))))[None]

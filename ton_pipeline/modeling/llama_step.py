@@ -1,12 +1,11 @@
 """A decoding step of `llama_layer`'s model on a CPU, in as few operations as it takes.
 
 With a few rows, starting an operation costs more than its arithmetic. So the layers share buffers, whose views are made
-once. The buffers are float32, which spares the norms their casts and gives the adapters' small products to a library
-that starts faster. The weights and the cache keep their precision. R rows of W tokens make T tokens.
+once. The hidden state is float32, which spares the norms their casts. The weights and the cache keep their precision.
+R rows of W tokens make T tokens.
 """
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +15,8 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 
 from ton_pipeline.modeling.attention import AMX
 from ton_pipeline.modeling.kv_cache import KvCache
+from ton_pipeline.modeling.llama_layer import norms
+from ton_pipeline.modeling.llama_ops import Norm
 from ton_pipeline.modeling.projection import Adapted
 
 
@@ -23,10 +24,10 @@ class LlamaStep:
     def __init__(self, language_model: Any, products: Mapping[nn.Module, Sequence[Adapted]]) -> None:
         self._model, self._attention = language_model, language_model.layers[0].self_attn
         self._layers = [
-            (_Norm(layer.input_layernorm), _Norm(layer.post_attention_layernorm), products[layer])
+            [Norm(each).in_float32 for each in norms(layer)] + [each.of_few_rows for each in products[layer]]
             for layer in language_model.layers
         ]
-        self._last_norm = _Norm(language_model.norm)
+        self._last_norm = Norm(language_model.norm).in_float32
 
     @torch.inference_mode()
     @torch.autocast("cpu", enabled=False)
@@ -35,9 +36,8 @@ class LlamaStep:
         config, depth, (rows, width, _) = self._model.config, self._attention.head_dim, embeds_RWD.shape
         heads, key_heads = config.num_attention_heads, config.num_key_value_heads
         hidden_TD = embeds_RWD.flatten(0, 1).to(torch.float32, copy=True)
-        sizes = (heads + 2 * key_heads) * depth, heads * depth, 2 * config.intermediate_size, config.hidden_size
-        qkv_TO, attended_TO, wide_TI, change_TD = (hidden_TD.new_empty(rows * width, size) for size in sizes)
-        heads_THD, (gate_TI, up_TI) = qkv_TO.view(rows * width, -1, depth), wide_TI.chunk(2, dim=1)
+        qkv_TO = hidden_TD.new_empty(rows * width, (heads + 2 * key_heads) * depth)
+        heads_THD = qkv_TO.view(rows * width, -1, depth)
         key_and_value_RW2KD = heads_THD[:, heads:].view(rows, width, 2, key_heads, depth)
         positions_1T = (positions_1R[..., None] + torch.arange(width)).flatten(1)
         rotate = _Rotation(heads_THD[:, : heads + key_heads], *self._model.rotary_emb(hidden_TD[None], positions_1T))
@@ -45,33 +45,19 @@ class LlamaStep:
         bias, slots = cache.slots(width)
         # One token's heads that share a key are its queries, except with AMX, where that takes a fifth longer.
         grouped = width == 1 and not (AMX and bias.dtype == torch.bfloat16)
-        query, attended = (
-            each.view(rows, key_heads, -1, depth) if grouped else each.view(rows, width, heads, depth).transpose(1, 2)
-            for each in (heads_THD[:, :heads], attended_TO)
-        )
+        query = heads_THD[:, :heads].view(rows, width, heads, depth)
+        query = query.view(rows, key_heads, -1, depth) if grouped else query.transpose(1, 2)
         attend = functools.partial(scaled_dot_product_attention, scale=self._attention.scaling, enable_gqa=True)
 
-        for (norm, mlp_norm, (qkv, out, gate_and_up, down)), slot in zip(self._layers, slots, strict=True):
-            qkv.write(qkv_TO, norm(hidden_TD))
+        for (norm, mlp_norm, qkv, out, gate_and_up, down), slot in zip(self._layers, slots, strict=True):
+            qkv_TO.copy_(qkv(norm(hidden_TD)))
             rotate()
             slot.newest_RW2KD.copy_(key_and_value_RW2KD)
-            attended.copy_(attend(query.to(bias.dtype), slot.keys_RKCD, slot.values_RKCD, bias))
-            hidden_TD += out.write(change_TD, attended_TO)
-            gate_and_up.write(wide_TI, mlp_norm(hidden_TD))
-            hidden_TD += down.write(change_TD, silu(gate_TI).mul_(up_TI))
+            attended = attend(query.to(bias.dtype), slot.keys_RKCD, slot.values_RKCD, bias)
+            hidden_TD += out((attended if grouped else attended.transpose(1, 2)).reshape(rows * width, -1))
+            gate_TI, up_TI = gate_and_up(mlp_norm(hidden_TD)).chunk(2, dim=1)
+            hidden_TD += down(silu(gate_TI).mul_(up_TI))
         return self._last_norm(hidden_TD).view(rows, width, -1)
-
-
-class _Norm:
-    """w x / sqrt(mean(x²) + ε) = sqrt(D) w x / hypot(|x|, sqrt(D ε))."""
-
-    def __init__(self, layer: Any) -> None:
-        self._weight_D = layer.weight.detach().float() * math.sqrt(len(layer.weight))
-        self._floor = torch.tensor(math.sqrt(len(layer.weight) * layer.variance_epsilon))
-
-    def __call__(self, hidden_TD: Tensor) -> Tensor:
-        length_T1 = torch.linalg.vector_norm(hidden_TD, dim=1, keepdim=True)
-        return (hidden_TD * self._weight_D).div_(length_T1.hypot_(self._floor))
 
 
 class _Rotation:

@@ -15,10 +15,13 @@ from ton_pipeline.modeling.linear import onednn_is_faster, use_onednn
 from ton_pipeline.modeling.llama_layer import Products
 from ton_pipeline.modeling.lora import fuse_adapters
 from ton_pipeline.modeling.norms import fuse_norms
-from ton_pipeline.modeling.packing import Pack, Row, pack_rows
+from ton_pipeline.modeling.packing import Pack, Row, divide, pack_rows
 from ton_pipeline.modeling.sequences import Prompt
-from ton_pipeline.modeling.threads import side_by_side
+from ton_pipeline.modeling.threads import at_once, side_by_side
 from ton_pipeline.modeling.varlen import Kernel
+
+FEWEST_TOKENS = 128
+"""In a part of a divided pass. With fewer, its time goes on reading the weights."""
 
 
 class FeatureStore(Protocol):
@@ -50,6 +53,9 @@ class PackedModel:
         self.lean = LeanLayers(model, self.language_model, family.vision(self.backbone) if cache is not None else ())
         self.logit_cap: float | None = getattr(self.language_model.config, "final_logit_softcapping", None)
         model.use_kernels = False  # or each `train` and `eval` would put the Hub's layers, or the plain ones, over ours
+        rope_type = str(self.language_model.rotary_emb.rope_type)
+        self.rope_follows_length = "dynamic" in rope_type or "longrope" in rope_type
+        """Each pass then sets the rotary frequencies, in Python."""
         model.set_attn_implementation(attention.NAME)
         family.prepare(self.language_model)
         if model.device.type == "cpu" and onednn_is_faster():
@@ -82,20 +88,39 @@ class PackedModel:
 
     def log_probs(self, wrapped: nn.Module, rows: Sequence[Row], temperature: float = 1.0) -> list[Tensor]:
         """The log-probability of each completion token. `wrapped` is the model as the trainer holds it."""
-        pack = self.pack([(prompt, completion[:-1]) for prompt, completion in rows])
-        sources = [path[len(prompt.ids) - 1 :] for path, (prompt, _) in zip(pack.paths, rows, strict=True)]
-        sources_E = torch.cat(sources).to(self.device)
-        tokens_E = torch.tensor([token for _, completion in rows for token in completion], device=self.device)
-        asked = sources_E, tokens_E, temperature, self.logit_cap
-        products = None if self.launch_bound else self.lean.for_a_pass()
-        log_probs_E: Tensor = wrapped(
-            packed=lambda: head.log_probs(self.model.lm_head, self.hidden(pack, products=products), *asked)
-        )
+        log_probs_E: Tensor = wrapped(packed=lambda: self._log_probs(rows, temperature))
         return list(log_probs_E.split([len(completion) for _, completion in rows]))
 
+    def _log_probs(self, rows: Sequence[Row], temperature: float) -> Tensor:
+        """Where a CPU trains only adapters, parts of the tree run side by side."""
+        inputs = [(prompt, completion[:-1]) for prompt, completion in rows]
+        whole, products = self.pack(inputs), None if self.launch_bound else self.lean.for_a_pass()
+        features = self._features_of(whole.images)
+
+        def score(part: Sequence[int], pack: Pack | None = None) -> Tensor:
+            pack = pack or self.pack([inputs[row] for row in part])
+            sources = [path[len(rows[row][0].ids) - 1 :] for path, row in zip(pack.paths, part, strict=True)]
+            tokens_E = torch.tensor([token for row in part for token in rows[row][1]], device=self.device)
+            hidden_TD = self._hidden(pack, features, None, products)
+            sources_E = torch.cat(sources).to(self.device)
+            return head.log_probs(self.model.lm_head, hidden_TD, sources_E, tokens_E, temperature, self.logit_cap)
+
+        apart = products and not self.rope_follows_length and not any(each.requires_grad for each in features.values())
+        parts = divide(whole, at_once(len(whole.ids_T) // FEWEST_TOKENS)) if apart else []
+        if len(parts) < 2:
+            return score(range(len(rows)), whole)
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        order = [row for part in parts for row in part]
+        scored = torch.cat(side_by_side(score, parts, trained)).split([len(rows[row][1]) for row in order])
+        return torch.cat([scored[place] for place in sorted(range(len(rows)), key=order.__getitem__)])
+
     def hidden(self, pack: Pack, layout: attention.Layout | None = None, products: Products | None = None) -> Tensor:
-        features = self._features_of(list(dict.fromkeys(pack.images)))
-        joined = torch.cat([features[image] for image in pack.images], dim=1) if features else None
+        return self._hidden(pack, self._features_of(pack.images), layout, products)
+
+    def _hidden(
+        self, pack: Pack, features: dict[Path, Tensor], layout: attention.Layout | None, products: Products | None
+    ) -> Tensor:
+        joined = torch.cat([features[image] for image in pack.images], dim=1) if pack.images else None
         return self.run(pack.ids_T, pack.positions_AT, layout or pack.layout, joined, products)
 
     def run(
@@ -128,6 +153,7 @@ class PackedModel:
         return self.family.positions(self.backbone, torch.tensor(prompt.ids), list(prompt.grids))
 
     def _features_of(self, images: list[Path]) -> dict[Path, Tensor]:
+        images = list(dict.fromkeys(images))
         apart = self.device.type == "cpu" and (self.cache is not None or not torch.is_grad_enabled())
         with self.lean.for_a_frozen_tower():
             encoded = side_by_side(self._features, images) if apart else map(self._features, images)

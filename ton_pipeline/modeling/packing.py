@@ -4,6 +4,7 @@ The rows form a tree. A group shares its prompt, skips share their empty think b
 everything, and questions about one image share that image.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -17,6 +18,8 @@ from ton_pipeline.modeling.sequences import Ids, Prompt
 from ton_pipeline.modeling.varlen import Kernel
 
 Row = tuple[Prompt, Ids]
+UNEVEN = 1.2
+"""The most tokens in a part of a divided pack, relative to an even share."""
 
 
 @dataclass(frozen=True)
@@ -67,3 +70,23 @@ def pack_rows(
             branches.append(Branch(path, len(new)))
     ids_T, positions_AT = torch.tensor(ids), torch.cat(places, dim=1).to(device)
     return Pack(ids_T.to(device), positions_AT, images, TreeLayout(branches, ids_T == image_id, device, kernel), paths)
+
+
+def divide(pack: Pack, count: int) -> list[list[int]]:
+    """Its rows in `count` parts of about equal work, or in one where that cannot be. A part repeats what it shares."""
+    ends = sorted((int(path[-1]), len(path), row) for row, path in enumerate(pack.paths))
+
+    def parts(most_tokens: int) -> list[list[int]]:
+        filled: list[list[int]] = []
+        start = 0
+        for end, length, row in ends:
+            if not filled or end - start > most_tokens:
+                filled.append([])
+                start = end - length
+            filled[-1].append(row)
+        return filled
+
+    sizes = range(max(length for _, length, _ in ends), int(UNEVEN * len(pack.ids_T) / count) + 1)
+    least = bisect_left(sizes, True, key=lambda size: len(parts(size)) <= count)
+    found = parts(sizes[least]) if least < len(sizes) else []
+    return found if len(found) == count else [list(range(len(ends)))]

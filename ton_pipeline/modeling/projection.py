@@ -1,9 +1,10 @@
 """Linear layers that read the same input, as one product: y = x [W₁; W₂; …]ᵀ + b + (x A) B.
 
-A holds their adapters' first matrices side by side, and B has the second ones on its diagonal. On a CPU the weight is
-rearranged once into the blocks that the processor multiplies, which torch would do again in every product.
+A holds their adapters' scaled first matrices side by side, and B has the second ones on its diagonal. On a CPU the
+weight is rearranged once into the blocks that the processor multiplies, which torch would do again in every product.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,34 +25,48 @@ def base_of(layer: Any) -> Any:
 
 def adapter_of(layers: Sequence[Any], dtype: torch.dtype) -> Adapter | None:
     """The active adapters. Either all of the layers have one, or none has."""
+    return _joined_adapter(*_adapter_weights(layers), dtype)
+
+
+def _adapter_weights(layers: Sequence[Any]) -> tuple[list[Tensor], list[float]]:
+    """All the first matrices and then all the second ones, and the scale of each pair."""
     if not hasattr(layers[0], "lora_A") or layers[0].disable_adapters or layers[0].merged:
-        return None
+        return [], []
     (name,) = layers[0].active_adapters
-    down_RI = torch.cat([layer.lora_A[name].weight for layer in layers])
-    up_RO = torch.block_diag(*(layer.lora_B[name].weight.T * layer.scaling[name] for layer in layers))
-    return Adapter(down_RI.T.to(dtype), up_RO.to(dtype))
+    weights = [layer.lora_A[name].weight for layer in layers] + [layer.lora_B[name].weight for layer in layers]
+    return weights, [layer.scaling[name] for layer in layers]
+
+
+def _joined_adapter(weights: Sequence[Tensor], scales: Sequence[float], dtype: torch.dtype) -> Adapter | None:
+    if not scales:
+        return None
+    down_RI = torch.cat([weight * scale for weight, scale in zip(weights, scales, strict=False)])
+    return Adapter(down_RI.to(dtype).T, torch.block_diag(*(weight.to(dtype) for weight in weights[len(scales) :])).T)
 
 
 class Projection:
     """It has a copy of the weights as they were, and gives them no gradient."""
 
     def __init__(self, layers: Sequence[Any], dtype: torch.dtype, merged: Adapter | None = None) -> None:
-        self._bases, self.dtype = [base_of(layer) for layer in layers], dtype
+        self._layers, self._bases, self.dtype = layers, [base_of(layer) for layer in layers], dtype
         self._four_bit = None if self._bases[0].weight.is_floating_point() else self._bases[0].forward
         if not self._four_bit:
             weight_OI = self._joined("weight")
-            self._weight = _rearranged(weight_OI.addmm(merged.up_RO.T, merged.down_IR.T) if merged else weight_OI)
+            self._weight = _rearranged(_merged(weight_OI, merged) if merged else weight_OI)
             self._bias = None if self._bases[0].bias is None else self._joined("bias")
 
     def __call__(self, inputs: Tensor, adapter: Adapter | None) -> Tensor:
         rows_NI = inputs.reshape(-1, inputs.shape[-1]).to(self.dtype)
-        if self._four_bit:
-            outputs_NO: Tensor = self._four_bit(rows_NI)
-        else:
-            outputs_NO = _Frozen.apply(rows_NI, self) if rows_NI.requires_grad else self.forward(rows_NI)
+        outputs_NO: Tensor = self._four_bit(rows_NI) if self._four_bit else self.forward(rows_NI)
         if adapter:
             outputs_NO.addmm_(rows_NI @ adapter.down_IR, adapter.up_RO)
         return outputs_NO if inputs.ndim == 2 else outputs_NO.view(*inputs.shape[:-1], -1)
+
+    def in_a_pass(self, rows_NI: Tensor) -> Tensor:
+        """With the adapters that are active now, and with gradients for them and for the input."""
+        weights, scales = _adapter_weights(self._layers)
+        outputs_NO: Tensor = _Pass.apply(rows_NI.to(self.dtype), self, scales, *weights)
+        return outputs_NO
 
     def forward(self, rows_NI: Tensor) -> Tensor:
         product = onednn_linear if self._weight.is_mkldnn else nn.functional.linear
@@ -83,28 +98,60 @@ class Adapted:
 
     def __init__(self, projection: Projection, adapter: Adapter | None) -> None:
         self._projection, self._adapter = projection, adapter
-        self._narrow = adapter and Adapter(*(each.to(projection.dtype) for each in adapter))
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return self._projection(inputs, self._narrow)
+        dtype = self._projection.dtype
+        return self._projection(inputs, self._adapter and Adapter(*(each.to(dtype) for each in self._adapter)))
 
-    def write(self, outputs_NO: Tensor, rows_NI: Tensor) -> Tensor:
-        """Into a float32 buffer. The adapter's part is computed in float32 too."""
-        outputs_NO.copy_(self._projection.forward(rows_NI.to(self._projection.dtype)))
-        if self._adapter:
-            outputs_NO.addmm_(rows_NI.float() @ self._adapter.down_IR, self._adapter.up_RO)
+    def of_few_rows(self, rows_NI: Tensor) -> Tensor:
+        """An adapter's part is computed in float32, whose small products start faster. The result is then float32."""
+        outputs_NO = self._projection.forward(rows_NI.to(self._projection.dtype))
+        if not self._adapter:
+            return outputs_NO
+        return outputs_NO.float().addmm_(rows_NI.float() @ self._adapter.down_IR, self._adapter.up_RO)
+
+
+class _Pass(torch.autograd.Function):
+    """y = x Wᵀ + z B with z = x A, so dz = dy Bᵀ, dx = dy W + dz Aᵀ, dA = xᵀ dz and dB = zᵀ dy."""
+
+    @staticmethod
+    def forward(context: Any, rows_NI: Tensor, projection: Projection, scales: list[float], *weights: Tensor) -> Tensor:
+        outputs_NO, adapter = projection.forward(rows_NI), _joined_adapter(weights, scales, projection.dtype)
+        context.projection, context.scales = projection, scales
+        if adapter:
+            low_NR = rows_NI @ adapter.down_IR
+            outputs_NO.addmm_(low_NR, adapter.up_RO)
+            context.save_for_backward(rows_NI, low_NR, *adapter)
+            context.widths, context.ranks = zip(*(weight.shape for weight in weights[len(scales) :]), strict=True)
         return outputs_NO
 
-
-class _Frozen(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, rows_NI: Tensor, projection: Projection) -> Tensor:
-        context.projection = projection
-        return projection.forward(rows_NI)
+    def backward(context: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        (outputs_NO,) = gradients
+        of_rows_NI = context.projection.backward(outputs_NO) if context.needs_input_grad[0] else None
+        if not context.scales:
+            return of_rows_NI, None, None
+        rows_NI, low_NR, down_IR, up_RO = context.saved_tensors
+        of_low_NR = outputs_NO @ up_RO.T
+        if of_rows_NI is not None:
+            of_rows_NI.addmm_(of_low_NR, down_IR.T)
+        downs = (of_low_NR.T @ rows_NI).float().split(context.ranks)
+        ups = (low_NR.T @ outputs_NO).T.split(context.widths)
+        of_downs = (each * scale for each, scale in zip(downs, context.scales, strict=True))
+        return of_rows_NI, None, None, *of_downs, *(up.split(context.ranks, dim=1)[n] for n, up in enumerate(ups))
 
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> tuple[Tensor, None]:
-        return context.projection.backward(gradients[0]), None
+
+def _merged(weight_OI: Tensor, adapter: Adapter) -> Tensor:
+    """bfloat16 is rounded stochastically. To the nearest value, a young adapter would be rounded away."""
+    sum_OI = weight_OI.to(torch.float32, copy=True).addmm_(adapter.up_RO.T, adapter.down_IR.T)
+    if weight_OI.dtype == torch.bfloat16:  # it is the upper half of a float32
+        sum_OI.view(torch.int32).add_(_dither(sum_OI.shape)).bitwise_and_(-(2**16))
+    return sum_OI.to(weight_OI.dtype)
+
+
+@functools.cache
+def _dither(shape: torch.Size) -> Tensor:
+    return torch.randint(2**16, shape, dtype=torch.int32, generator=torch.Generator().manual_seed(0))
 
 
 def _rearranged(weight_OI: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ def extend(rows: list[list[Sample]], logits_RV: Tensor, temperature: float) -> N
 def _draw(logits_RV: Tensor, rows: list[list[Sample]], temperature: float) -> list[int]:
     if temperature == 0:
         return [token for token, group in zip(logits_RV.argmax(-1).tolist(), rows, strict=True) for _ in group]
-    cumulative_RV = (logits_RV / temperature).softmax(-1).cumsum(-1)
+    cumulative_RV = (logits_RV if temperature == 1 else logits_RV / temperature).softmax(-1).cumsum_(-1)
     width = max(map(len, rows))
     # Each draw lies in (0, 1], so the search can stop only at a token that has some probability.
     draws = [[1 - sample.rng.random() for sample in group] + [1.0] * (width - len(group)) for group in rows]

@@ -1,40 +1,79 @@
 """Independent passes side by side on a CPU. A core that has a pass to itself never waits for another."""
 
+import functools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 MOST_AT_ONCE = 4
-"""Each pass holds activations of its own."""
+"""Each pass reads all of the weights, and holds activations of its own."""
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def among_ranks() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def side_by_side(compute: Callable[[T], Tensor], items: Sequence[T]) -> list[Tensor]:
-    """Without gradients. The passes divide torch's threads among them, and keep the caller's autocast."""
-    threads = torch.get_num_threads()
-    workers = max(n for n in range(1, MOST_AT_ONCE + 1) if n == 1 or (threads % n == 0 and n <= len(items)))
-    autocast = {"dtype": torch.get_autocast_dtype("cpu"), "enabled": torch.is_autocast_enabled("cpu")}
-    if workers == 1 or among_ranks():  # a sharded model's hooks must run in order
-        with torch.no_grad():
-            return [compute(item) for item in items]
+def at_once(passes: int) -> int:
+    """How many run at a time, with equal shares of torch's threads. A sharded model's hooks must run in order."""
+    most = 1 if among_ranks() else max(1, min(passes, MOST_AT_ONCE))
+    return max(count for count in range(1, most + 1) if torch.get_num_threads() % count == 0)
+
+
+def side_by_side(compute: Callable[[T], Tensor], items: Sequence[T], trained: Sequence[Tensor] = ()) -> list[Tensor]:
+    """Only the `trained` weights get gradients, and the backward passes run side by side too."""
+    if trained and torch.is_grad_enabled():
+        return list(_Passes.apply(compute, items, *trained))
+    return _map(compute, items, gradients=False)
+
+
+class _Passes(torch.autograd.Function):
+    """Each pass has a graph of its own. Their gradients are added in order, so that a run can be repeated."""
+
+    @staticmethod
+    def forward(context: Any, compute: Callable[[T], Tensor], items: Sequence[T], *trained: Tensor) -> Any:
+        context.outputs, context.trained = _map(compute, items, gradients=True), trained
+        return tuple(output.detach() for output in context.outputs)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        def of_one(pair: tuple[Tensor, Tensor]) -> Sequence[Tensor | None]:
+            return torch.autograd.grad(pair[0], context.trained, pair[1], allow_unused=True)
+
+        by_pass = _map(of_one, list(zip(context.outputs, gradients, strict=True)), gradients=False)
+        by_weight = ([each for each in shares if each is not None] for shares in zip(*by_pass, strict=True))
+        return None, None, *(functools.reduce(torch.add, shares) if shares else None for shares in by_weight)
+
+
+def _map(compute: Callable[[T], R], items: Sequence[T], *, gradients: bool) -> list[R]:
+    threads, workers = torch.get_num_threads(), at_once(len(items))
+    dtype, autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+
+    def one(item: T) -> R:
+        # All threads share autocast's cache, which would join their graphs.
+        with torch.set_grad_enabled(gradients), torch.autocast("cpu", dtype, autocast, cache_enabled=False):
+            return compute(item)
+
+    if workers == 1:
+        return list(map(one, items))
+    futures = [_pool(workers, threads // workers).submit(one, item) for item in items]
+    try:
+        return [future.result() for future in futures]
+    finally:
+        wait([future for future in futures if not future.cancel()])
+        torch.set_num_threads(threads)  # a worker's setting has become the default of later threads
+
+
+@functools.cache
+def _pool(workers: int, share: int) -> ThreadPoolExecutor:
+    """It is kept, because oneDNN remembers in each thread how it made a product."""
 
     def take_share() -> None:
         torch.get_num_threads()  # a thread's first use of torch would overwrite the setting
-        torch.set_num_threads(threads // workers)
+        torch.set_num_threads(share)
 
-    def one(item: T) -> Tensor:
-        with torch.no_grad(), torch.autocast("cpu", **autocast):  # type: ignore[arg-type]
-            return compute(item)
-
-    try:
-        with ThreadPoolExecutor(workers, initializer=take_share) as pool:
-            return list(pool.map(one, items))
-    finally:
-        torch.set_num_threads(threads)  # it is also the default of later threads
+    return ThreadPoolExecutor(workers, initializer=take_share)

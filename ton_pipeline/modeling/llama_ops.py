@@ -1,0 +1,108 @@
+"""What lies between the products of a Llama layer, with its gradients written out.
+
+On a CPU each operation is a pass over memory, and autograd would make about three times as many.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+
+class Norm:
+    """A frozen RMS norm: y = w x / sqrt(mean(x²) + ε) = u x / r, with u = sqrt(D) w and r = hypot(|x|, sqrt(D ε)).
+
+    dx = (g - x (g · x) / r²) / r, with g = u dy.
+    """
+
+    def __init__(self, layer: Any) -> None:
+        self.weight_D = layer.weight.detach().float() * math.sqrt(len(layer.weight))
+        self._floor = torch.tensor(math.sqrt(len(layer.weight) * layer.variance_epsilon))
+
+    def __call__(self, hidden_TD: Tensor) -> Tensor:
+        normed_TD: Tensor = _Norm.apply(hidden_TD, self)
+        return normed_TD
+
+    def in_float32(self, hidden_TD: Tensor) -> Tensor:
+        return (hidden_TD * self.weight_D).div_(self.length(hidden_TD))
+
+    def length(self, hidden_TD: Tensor) -> Tensor:
+        length_T1: Tensor = torch.linalg.vector_norm(hidden_TD, dim=1, keepdim=True).hypot_(self._floor)
+        return length_T1
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, hidden_TD: Tensor, norm: Norm) -> Tensor:
+        wide_TD = hidden_TD.to(torch.float32, copy=True)
+        inverse_T1 = norm.length(wide_TD).reciprocal_()
+        context.save_for_backward(hidden_TD, inverse_T1, norm.weight_D)
+        return wide_TD.mul_(inverse_T1).mul_(norm.weight_D).to(hidden_TD.dtype)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Tensor, None]:
+        hidden_TD, inverse_T1, weight_D = context.saved_tensors
+        dtype = hidden_TD.dtype
+        scaled_TD = gradients[0] * weight_D.to(dtype)
+        along_T1 = (scaled_TD * hidden_TD).sum(1, keepdim=True) * inverse_T1.square()
+        return scaled_TD.addcmul_(hidden_TD, along_T1.to(dtype), value=-1).mul_(inverse_T1.to(dtype)), None
+
+
+def swiglu(gate_and_up_TI: Tensor) -> Tensor:
+    """silu(gate) · up, of the two halves."""
+    gated_TI: Tensor = _Swiglu.apply(gate_and_up_TI)
+    return gated_TI
+
+
+class _Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, both_TI: Tensor) -> Tensor:
+        gate_TI, up_TI = both_TI.chunk(2, dim=1)
+        active_TI = silu(gate_TI)
+        if not context.needs_input_grad[0]:
+            return active_TI.mul_(up_TI)
+        context.save_for_backward(both_TI, active_TI)
+        return active_TI * up_TI
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Tensor:
+        both_TI, active_TI = context.saved_tensors
+        result_TI = torch.empty_like(both_TI)
+        (gate_TI, up_TI), (of_gate_TI, of_up_TI) = both_TI.chunk(2, dim=1), result_TI.chunk(2, dim=1)
+        torch.mul(gradients[0], active_TI, out=of_up_TI)
+        torch.mul(gradients[0], up_TI, out=of_gate_TI)
+        torch.ops.aten.silu_backward(of_gate_TI, gate_TI, grad_input=of_gate_TI)
+        return result_TI
+
+
+def rotated_heads(heads_THD: Tensor, key_heads: int, cos_1TD: Tensor, sin_1TD: Tensor) -> list[Tensor]:
+    """Queries, keys and values, each [1, heads, T, D]. The first two have the rotary embedding."""
+    first_1TD, second_1TD = sin_1TD.chunk(2, dim=2)
+    turn = cos_1TD.transpose(0, 1), torch.cat([-first_1TD, second_1TD], dim=2).transpose(0, 1)
+    return [each.transpose(0, 1)[None] for each in _Rotation.apply(heads_THD, key_heads, *turn)]
+
+
+class _Rotation(torch.autograd.Function):
+    """A head's halves (a, b) become (a, b) cos + (b, a) (-sin, sin). The gradient turns back by the same angle."""
+
+    @staticmethod
+    def forward(context: Any, heads_THD: Tensor, key_heads: int, cos_T1D: Tensor, sin_T1D: Tensor) -> Any:
+        context.save_for_backward(cos_T1D, sin_T1D)
+        context.turning = turning = heads_THD.shape[1] - key_heads
+        turned_THD = _turn(heads_THD.clone(), turning, cos_T1D, sin_T1D, 1)
+        return turned_THD.split([turning - key_heads, key_heads, key_heads], dim=1)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        cos_T1D, sin_T1D = context.saved_tensors
+        return _turn(torch.cat(gradients, dim=1), context.turning, cos_T1D, sin_T1D, -1), None, None, None
+
+
+def _turn(heads_THD: Tensor, count: int, cos_T1D: Tensor, sin_T1D: Tensor, direction: int) -> Tensor:
+    """The first `count` heads, in place."""
+    turning_THD = heads_THD[:, :count]
+    swapped_THD = turning_THD.unflatten(2, (2, -1)).flip(2).flatten(2)
+    turning_THD.mul_(cos_T1D).addcmul_(swapped_THD, sin_T1D, value=direction)
+    return heads_THD
