@@ -64,7 +64,7 @@ class Side:
         tasks = [self._task(group, self._image()) for group in groups]
         completions = [ids for index, group in enumerate(groups) for ids in self._completions(group, index)]
         # Each side's faster pass size. Stock TRL pads a pass to its longest row, and so does best with one group.
-        per_pass = per_step if self.ours and not self.workload.thought_tokens and not self.workload.qwen else 1
+        per_pass = 1 if self.workload.qwen or not self.ours else 2 if self.workload.thought_tokens else per_step
         settings = Grpo(
             steps=len(self.steps),
             prompts_per_step=per_step,

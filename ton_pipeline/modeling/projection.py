@@ -100,8 +100,11 @@ class Adapted:
         self._projection, self._adapter = projection, adapter
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        dtype = self._projection.dtype
-        return self._projection(inputs, self._adapter and Adapter(*(each.to(dtype) for each in self._adapter)))
+        return self._projection(inputs, self._narrow)
+
+    @functools.cached_property
+    def _narrow(self) -> Adapter | None:
+        return self._adapter and Adapter(*(each.to(self._projection.dtype) for each in self._adapter))
 
     def of_few_rows(self, rows_NI: Tensor) -> Tensor:
         """An adapter's part is computed in float32, whose small products start faster. The result is then float32."""
