@@ -13,7 +13,7 @@ from tests.tiny_models import FAMILIES
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines.opening import local_engine
 from ton_pipeline.engines.plain import PlainEngine, PlainModel
-from ton_pipeline.modeling import decoding, drafts, kv_cache, lean_layers, projection, varlen
+from ton_pipeline.modeling import adapters, decoding, drafts, kv_cache, lean_layers, varlen
 from ton_pipeline.modeling.sequences import Request
 from ton_pipeline.stages.common.weights import trainable_model
 from ton_pipeline.stages.predictions.keys import Evaluate
@@ -73,8 +73,8 @@ def test_an_adapter_is_followed_as_it_trains(project, tiny, monkeypatch, merging
 
 
 def test_in_bfloat16_only_long_rollouts_merge_their_adapter(project, tiny, monkeypatch):
-    source, merges, merged = model_source(project, tiny("qwen2")), [], projection._merged
-    monkeypatch.setattr(projection, "_merged", lambda *given: merges.append(1) or merged(*given))
+    source, merges, merged = model_source(project, tiny("qwen2")), [], adapters.merge
+    monkeypatch.setattr(adapters, "merge", lambda *given: merges.append(1) or merged(*given))
     packed = source.packed(trainable_model(source, "base", Tuning(rank=2), 0).bfloat16())
     prompt = source.prompter.prompt(example(project.root, 0, images=0), think_prompt)
 

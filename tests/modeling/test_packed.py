@@ -9,7 +9,7 @@ from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.bench.stopwatch import operation_counter
 from ton_pipeline.engines.features import FeatureCache
 from ton_pipeline.engines.plain import PlainModel
-from ton_pipeline.modeling import attention, head, lean_layers, linear, llama_layer, projection
+from ton_pipeline.modeling import adapters, attention, head, lean_layers, linear, llama_layer, projection
 from ton_pipeline.stages.common.weights import trainable_model
 from ton_pipeline.stages.sft.keys import Tuning
 
@@ -145,7 +145,7 @@ def test_a_frozen_tower_equals_transformers_own_and_is_left_as_it_was(project, t
 
 
 def test_the_benchmark_counts_a_rearranged_weight_and_its_adapter():
-    adapter = projection.Adapter(torch.ones(4, 2), torch.ones(2, 10))
+    adapter = adapters.Adapter(torch.ones(4, 2), torch.ones(2, 10))
     with torch.no_grad(), operation_counter() as counter:
         projection.Projection([torch.nn.Linear(4, 10)], torch.float32)(torch.ones(6, 4), adapter)
     assert counter.get_total_flops() == 2 * 6 * (4 * 10 + 4 * 2 + 2 * 10)
@@ -202,5 +202,5 @@ def test_an_adapter_far_below_bfloat16s_precision_survives_its_merging():
         return float(((merged.float() - weight.float()) * change).sum() / change.square().sum())
 
     assert kept((weight + change).bfloat16()) < 0.3
-    assert kept(projection._merged(weight, projection.Adapter(down, up))) == pytest.approx(1, abs=0.05)
-    assert torch.equal(projection._merged(weight, projection.Adapter(down, 0 * up)), weight)
+    assert kept(adapters.merge(weight, adapters.Adapter(down, up))) == pytest.approx(1, abs=0.05)
+    assert torch.equal(adapters.merge(weight, adapters.Adapter(down, 0 * up)), weight)

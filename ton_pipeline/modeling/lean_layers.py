@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from ton_pipeline.modeling import llama_layer
+from ton_pipeline.modeling.adapters import adapter_of, base_of
 from ton_pipeline.modeling.frozen_tower import FrozenTower
 from ton_pipeline.modeling.llama_layer import Product, Products
-from ton_pipeline.modeling.projection import Adapted, Projection, adapter_of, base_of
+from ton_pipeline.modeling.projection import Adapted, Projection
 from ton_pipeline.modeling.threads import among_ranks
 
 MERGING_STEPS = 64

@@ -93,25 +93,27 @@ class PackedModel:
 
     def _log_probs(self, rows: Sequence[Row], temperature: float) -> Tensor:
         """Where a CPU trains only adapters, parts of the tree run side by side."""
-        inputs = [(prompt, completion[:-1]) for prompt, completion in rows]
-        whole, products = self.pack(inputs), None if self.launch_bound else self.lean.for_a_pass()
+        whole, products = self.pack(_inputs(rows)), None if self.launch_bound else self.lean.for_a_pass()
         features = self._features_of(whole.images)
 
-        def score(part: Sequence[int], pack: Pack | None = None) -> Tensor:
-            pack = pack or self.pack([inputs[row] for row in part])
-            sources = [path[len(rows[row][0].ids) - 1 :] for path, row in zip(pack.paths, part, strict=True)]
-            tokens_E = torch.tensor([token for row in part for token in rows[row][1]], device=self.device)
-            hidden_TD = self._hidden(pack, features, None, products)
+        def score(pack: Pack, own: Sequence[Row]) -> Tensor:
+            sources = [path[len(prompt.ids) - 1 :] for path, (prompt, _) in zip(pack.paths, own, strict=True)]
             sources_E = torch.cat(sources).to(self.device)
+            tokens_E = torch.tensor([token for _, completion in own for token in completion], device=self.device)
+            hidden_TD = self._hidden(pack, features, None, products)
             return head.log_probs(self.model.lm_head, hidden_TD, sources_E, tokens_E, temperature, self.logit_cap)
+
+        def score_part(part: list[int]) -> Tensor:
+            own = [rows[row] for row in part]
+            return score(self.pack(_inputs(own)), own)
 
         apart = products and not self.rope_follows_length and not any(each.requires_grad for each in features.values())
         parts = divide(whole, at_once(len(whole.ids_T) // FEWEST_TOKENS)) if apart else []
         if len(parts) < 2:
-            return score(range(len(rows)), whole)
+            return score(whole, rows)
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         order = [row for part in parts for row in part]
-        scored = torch.cat(side_by_side(score, parts, trained)).split([len(rows[row][1]) for row in order])
+        scored = torch.cat(side_by_side(score_part, parts, trained)).split([len(rows[row][1]) for row in order])
         return torch.cat([scored[place] for place in sorted(range(len(rows)), key=order.__getitem__)])
 
     def hidden(self, pack: Pack, layout: attention.Layout | None = None, products: Products | None = None) -> Tensor:
@@ -167,3 +169,8 @@ class PackedModel:
 
     def _encode(self, image: Path) -> Tensor:
         return self.family.encode(self.backbone, {k: v.to(self.device) for k, v in self.pixels(image).items()})
+
+
+def _inputs(rows: Sequence[Row]) -> list[Row]:
+    """A completion's last token predicts nothing."""
+    return [(prompt, completion[:-1]) for prompt, completion in rows]

@@ -1,47 +1,19 @@
 """Linear layers that read the same input, as one product: y = x [W₁; W₂; …]ᵀ + b + (x A) B.
 
-A holds their adapters' scaled first matrices side by side, and B has the second ones on its diagonal. On a CPU the
-weight is rearranged once into the blocks that the processor multiplies, which torch would do again in every product.
+A and B are their `adapters`. On a CPU the weight is rearranged once into the blocks that the processor multiplies,
+which torch would do again in every product.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ton_pipeline.modeling import adapters
+from ton_pipeline.modeling.adapters import Adapter, base_of
 from ton_pipeline.modeling.linear import onednn_linear
-
-
-class Adapter(NamedTuple):
-    down_IR: Tensor
-    up_RO: Tensor
-
-
-def base_of(layer: Any) -> Any:
-    return getattr(layer, "base_layer", layer)
-
-
-def adapter_of(layers: Sequence[Any], dtype: torch.dtype) -> Adapter | None:
-    """The active adapters. Either all of the layers have one, or none has."""
-    return _joined_adapter(*_adapter_weights(layers), dtype)
-
-
-def _adapter_weights(layers: Sequence[Any]) -> tuple[list[Tensor], list[float]]:
-    """All the first matrices and then all the second ones, and the scale of each pair."""
-    if not hasattr(layers[0], "lora_A") or layers[0].disable_adapters or layers[0].merged:
-        return [], []
-    (name,) = layers[0].active_adapters
-    weights = [layer.lora_A[name].weight for layer in layers] + [layer.lora_B[name].weight for layer in layers]
-    return weights, [layer.scaling[name] for layer in layers]
-
-
-def _joined_adapter(weights: Sequence[Tensor], scales: Sequence[float], dtype: torch.dtype) -> Adapter | None:
-    if not scales:
-        return None
-    down_RI = torch.cat([weight * scale for weight, scale in zip(weights, scales, strict=False)])
-    return Adapter(down_RI.to(dtype).T, torch.block_diag(*(weight.to(dtype) for weight in weights[len(scales) :])).T)
 
 
 class Projection:
@@ -52,7 +24,7 @@ class Projection:
         self._four_bit = None if self._bases[0].weight.is_floating_point() else self._bases[0].forward
         if not self._four_bit:
             weight_OI = self._joined("weight")
-            self._weight = _rearranged(_merged(weight_OI, merged) if merged else weight_OI)
+            self._weight = _rearranged(adapters.merge(weight_OI, merged) if merged else weight_OI)
             self._bias = None if self._bases[0].bias is None else self._joined("bias")
 
     def __call__(self, inputs: Tensor, adapter: Adapter | None) -> Tensor:
@@ -64,7 +36,7 @@ class Projection:
 
     def in_a_pass(self, rows_NI: Tensor) -> Tensor:
         """With the adapters that are active now, and with gradients for them and for the input."""
-        weights, scales = _adapter_weights(self._layers)
+        weights, scales = adapters.active_weights(self._layers)
         outputs_NO: Tensor = _Pass.apply(rows_NI.to(self.dtype), self, scales, *weights)
         return outputs_NO
 
@@ -119,7 +91,7 @@ class _Pass(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, rows_NI: Tensor, projection: Projection, scales: list[float], *weights: Tensor) -> Tensor:
-        outputs_NO, adapter = projection.forward(rows_NI), _joined_adapter(weights, scales, projection.dtype)
+        outputs_NO, adapter = projection.forward(rows_NI), adapters.joined(weights, scales, projection.dtype)
         context.projection, context.scales = projection, scales
         if adapter:
             low_NR = rows_NI @ adapter.down_IR
@@ -142,19 +114,6 @@ class _Pass(torch.autograd.Function):
         ups = (low_NR.T @ outputs_NO).T.split(context.widths)
         of_downs = (each * scale for each, scale in zip(downs, context.scales, strict=True))
         return of_rows_NI, None, None, *of_downs, *(up.split(context.ranks, dim=1)[n] for n, up in enumerate(ups))
-
-
-def _merged(weight_OI: Tensor, adapter: Adapter) -> Tensor:
-    """bfloat16 is rounded stochastically. To the nearest value, a young adapter would be rounded away."""
-    sum_OI = weight_OI.to(torch.float32, copy=True).addmm_(adapter.up_RO.T, adapter.down_IR.T)
-    if weight_OI.dtype == torch.bfloat16:  # it is the upper half of a float32
-        sum_OI.view(torch.int32).add_(_dither(sum_OI.shape)).bitwise_and_(-(2**16))
-    return sum_OI.to(weight_OI.dtype)
-
-
-@functools.cache
-def _dither(shape: torch.Size) -> Tensor:
-    return torch.randint(2**16, shape, dtype=torch.int32, generator=torch.Generator().manual_seed(0))
 
 
 def _rearranged(weight_OI: Tensor) -> Tensor:
