@@ -183,7 +183,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scal
         key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
     before = key.shape[2] - query.shape[2]
     # The CPU's kernel passes over hidden keys only in a square, so a long branch gets blank queries for its prompt.
-    if mask is None and (not before or (query.is_cpu and query.shape[2] > 2 * max(before, BLOCK_TOKENS))):
+    long = 2 * before if AMX and value.dtype == torch.bfloat16 else 2 * max(before, BLOCK_TOKENS)
+    if mask is None and (not before or (query.is_cpu and query.shape[2] > long)):
         square = pad(query, (0, 0, before, 0)) if before else query
         output = scaled_dot_product_attention(square, key, value, is_causal=True, scale=scale, enable_gqa=query.is_cpu)
         return output[:, :, before:]
