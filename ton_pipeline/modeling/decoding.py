@@ -60,7 +60,9 @@ class EmbeddedEngine:
         steps = self._steps if self._drafter and self._steps is not None else max_tokens
         with self.model.lean.for_decoding(steps, may_round=self._drafter is not None) as products:
             done: dict[int, Generation] = {}
-            lean = LlamaStep(self.model.language_model, products) if products and not self.model.launch_bound else None
+            lean = (
+                LlamaStep.of(self.model.language_model, products) if products and not self.model.launch_bound else None
+            )
             for part in self._parts(requests, max_tokens):
                 generations = self._generate([requests[i] for i in part], max_tokens, temperature, products, lean)
                 done.update(zip(part, generations, strict=True))

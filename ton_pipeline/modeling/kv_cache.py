@@ -1,7 +1,6 @@
 """Keys and values for decoding, in rows that can fork and end. A linear-attention layer has a state in their place."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,15 +41,6 @@ class Prefill:
         read, states = self._tree.pieces.recur(updates)
         self.states[layer, "state"] = torch.cat(states)[[self._tree.pieces.number[end] for end in self._ends]]
         return read
-
-
-class Slot(NamedTuple):
-    """Views of one layer's part of the cache."""
-
-    keys_RKCD: Tensor
-    values_RKCD: Tensor
-    newest_RW2KD: Tensor
-    """Their last W columns, which the step has to fill."""
 
 
 class KvCache:
@@ -113,13 +103,10 @@ class KvCache:
     def _mask(self, window: int | None, bias_RC: Tensor) -> None:
         self._biases[window] = bias_RC
 
-    def slots(self, width: int) -> tuple[Tensor, list[Slot]]:
-        """The mask [R, 1, W, C] and each layer's slot, for a step that attends by itself. All layers must be alike."""
-        (store,), (bias_RC,) = self._stores, self._biases.values()
-        live_L2RKCD = store[:, :, : len(bias_RC), :, : bias_RC.shape[1]]
-        newest_LRW2KD = live_L2RKCD[..., -width:, :].permute(0, 2, 4, 1, 3, 5)
-        later_WC = bias_RC.new_full((width, bias_RC.shape[1]), -torch.inf).triu(bias_RC.shape[1] - width + 1)
-        return bias_RC[:, None, None] + later_WC, list(map(Slot, live_L2RKCD[:, 0], live_L2RKCD[:, 1], newest_LRW2KD))
+    def contents(self) -> tuple[Tensor, Tensor]:
+        """The store and each row's visible columns, for a step that attends by itself. All layers must be alike."""
+        (store,) = self._stores
+        return store, self._visible_RC
 
     def _write(self, layer: int, key_RKD: Tensor, value_RKD: Tensor) -> Tensor:
         """Returns the layer's keys and values, with these as the newest."""

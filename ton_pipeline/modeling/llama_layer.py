@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ton_pipeline.modeling.attention import Sight
-from ton_pipeline.modeling.llama_ops import Norm, rotated_heads, swiglu
+from ton_pipeline.modeling.llama_ops import norm, rotated_heads, swiglu
 
 Product = Callable[[Tensor], Tensor]
 Products = Mapping[nn.Module, Sequence[Product]]
@@ -46,8 +46,8 @@ def _forward(layer: Any, hidden_1TD: Tensor, *args: Any, products: Products | No
         output: Tensor = type(layer).forward(layer, hidden_1TD, *args, **options)
         return output
     (qkv, out, gate_and_up, down), own, hidden_TD = products[layer], layer.self_attn, hidden_1TD.squeeze(0)
-    heads_THD = qkv(Norm(layer.input_layernorm)(hidden_TD)).view(len(hidden_TD), -1, own.head_dim)
+    heads_THD = qkv(norm(layer.input_layernorm, hidden_TD)).view(len(hidden_TD), -1, own.head_dim)
     query, key, value = rotated_heads(heads_THD, own.config.num_key_value_heads, *options["position_embeddings"])
     attended = options["layout"].attend(own.layer_idx, query, key, value, Sight(own.scaling))
     hidden_TD = hidden_TD + out(attended.reshape(len(hidden_TD), -1))
-    return (hidden_TD + down(swiglu(gate_and_up(Norm(layer.post_attention_layernorm)(hidden_TD)))))[None]
+    return (hidden_TD + down(swiglu(gate_and_up(norm(layer.post_attention_layernorm, hidden_TD)))))[None]

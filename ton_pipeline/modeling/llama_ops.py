@@ -3,7 +3,6 @@
 On a CPU each operation is a pass over memory, and autograd would make about three times as many.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -11,43 +10,30 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 
-class Norm:
-    """A frozen RMS norm: y = w x / sqrt(mean(x²) + ε) = u x / r, with u = sqrt(D) w and r = hypot(|x|, sqrt(D ε)).
-
-    dx = (g - x (g · x) / r²) / r, with g = u dy.
-    """
-
-    def __init__(self, layer: Any) -> None:
-        self.weight_D = layer.weight.detach().float() * math.sqrt(len(layer.weight))
-        self._floor = torch.tensor(math.sqrt(len(layer.weight) * layer.variance_epsilon))
-
-    def __call__(self, hidden_TD: Tensor) -> Tensor:
-        normed_TD: Tensor = _Norm.apply(hidden_TD, self)
-        return normed_TD
-
-    def in_float32(self, hidden_TD: Tensor) -> Tensor:
-        return (hidden_TD * self.weight_D).div_(self.length(hidden_TD))
-
-    def length(self, hidden_TD: Tensor) -> Tensor:
-        length_T1: Tensor = torch.linalg.vector_norm(hidden_TD, dim=1, keepdim=True).hypot_(self._floor)
-        return length_T1
+def norm(layer: Any, hidden_TD: Tensor) -> Tensor:
+    """An RMS norm whose weight is frozen."""
+    normed_TD: Tensor = _Norm.apply(hidden_TD, layer.weight.detach(), layer.variance_epsilon)
+    return normed_TD
 
 
 class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, hidden_TD: Tensor, norm: Norm) -> Tensor:
-        wide_TD = hidden_TD.to(torch.float32, copy=True)
-        inverse_T1 = norm.length(wide_TD).reciprocal_()
-        context.save_for_backward(hidden_TD, inverse_T1, norm.weight_D)
-        return wide_TD.mul_(inverse_T1).mul_(norm.weight_D).to(hidden_TD.dtype)
+    """y = w x r with r = 1 / sqrt(mean(x²) + ε), so dx = r (g - x r² mean(g x)) with g = w dy."""
 
     @staticmethod
-    def backward(context: Any, *gradients: Any) -> tuple[Tensor, None]:
+    def forward(context: Any, hidden_TD: Tensor, weight_D: Tensor, epsilon: float) -> Tensor:
+        wide_TD = hidden_TD.to(torch.float32, copy=True)
+        squares_T1 = torch.linalg.vector_norm(wide_TD, dim=1, keepdim=True).square_()
+        inverse_T1 = squares_T1.div_(len(weight_D)).add_(epsilon).rsqrt_()
+        context.save_for_backward(hidden_TD, inverse_T1, weight_D)
+        return wide_TD.mul_(inverse_T1).mul_(weight_D.float()).to(hidden_TD.dtype)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Tensor, None, None]:
         hidden_TD, inverse_T1, weight_D = context.saved_tensors
         dtype = hidden_TD.dtype
         scaled_TD = gradients[0] * weight_D.to(dtype)
-        along_T1 = (scaled_TD * hidden_TD).sum(1, keepdim=True) * inverse_T1.square()
-        return scaled_TD.addcmul_(hidden_TD, along_T1.to(dtype), value=-1).mul_(inverse_T1.to(dtype)), None
+        along_T1 = (scaled_TD * hidden_TD).sum(1, keepdim=True) * inverse_T1.square() / len(weight_D)
+        return scaled_TD.addcmul_(hidden_TD, along_T1.to(dtype), value=-1).mul_(inverse_T1.to(dtype)), None, None
 
 
 def swiglu(gate_and_up_TI: Tensor) -> Tensor:

@@ -1,73 +1,79 @@
-"""A decoding step of `llama_layer`'s model on a CPU, in as few operations as it takes.
+"""A decoding step of `llama_layer`'s model on a CPU: torch makes the products, and `llama_step.c` does the rest.
 
-With a few rows, starting an operation costs more than its arithmetic. So the layers share buffers, whose views are made
-once. The hidden state is float32, which spares the norms their casts. The weights and the cache keep their precision.
-R rows of W tokens make T tokens.
+With a few rows, starting one of torch's operations costs more than its arithmetic, and its attention reads each key
+once for every query head. R rows of W tokens make T tokens.
 """
 
-import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention, silu
 
-from ton_pipeline.modeling.attention import AMX
+from ton_pipeline.modeling.compiling import Library, compiled
 from ton_pipeline.modeling.kv_cache import KvCache
 from ton_pipeline.modeling.llama_layer import norms
-from ton_pipeline.modeling.llama_ops import Norm
 from ton_pipeline.modeling.projection import Adapted
+
+TYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
+Products = Mapping[nn.Module, Sequence[Adapted]]
 
 
 class LlamaStep:
-    def __init__(self, language_model: Any, products: Mapping[nn.Module, Sequence[Adapted]]) -> None:
-        self._model, self._attention = language_model, language_model.layers[0].self_attn
+    def __init__(self, language_model: Any, products: Products, library: Library, dtype: torch.dtype) -> None:
+        self._model, self._dtype, self._cached = language_model, dtype, next(iter(products.values()))[0].dtype
         self._layers = [
-            [Norm(each).in_float32 for each in norms(layer)] + [each.of_few_rows for each in products[layer]]
+            ([*map(_weight, norms(layer))], [each.of_few_rows for each in products[layer]])
             for layer in language_model.layers
         ]
-        self._last_norm = Norm(language_model.norm).in_float32
+        self._add_and_norm, self._attend, self._swiglu = map(library.function, ("add_and_norm", "attend", "swiglu"))
+
+    @classmethod
+    def of(cls, language_model: Any, products: Products) -> Self | None:
+        """None where its code cannot be compiled."""
+        config, every = language_model.config, [product for own in products.values() for product in own]
+        cached, dtypes = every[0].dtype, {product.few_rows_dtype for product in every}
+        if cached not in TYPES or len(dtypes) > 1:
+            return None
+        (dtype,) = dtypes
+        library = compiled(
+            Path(__file__).with_suffix(".c"),
+            HIDDEN=config.hidden_size,
+            INTERMEDIATE=config.intermediate_size,
+            KEY_HEADS=config.num_key_value_heads,
+            GROUP=config.num_attention_heads // config.num_key_value_heads,
+            DEPTH=language_model.layers[0].self_attn.head_dim,
+            Cached=TYPES[cached],
+            Value=TYPES[dtype],
+        )
+        return library and cls(language_model, products, library, dtype)
 
     @torch.inference_mode()
     @torch.autocast("cpu", enabled=False)
     def __call__(self, embeds_RWD: Tensor, positions_1R: Tensor, cache: KvCache) -> Tensor:
         """The last hidden states [R, W, D]. The positions are those of each row's first token."""
-        config, depth, (rows, width, _) = self._model.config, self._attention.head_dim, embeds_RWD.shape
-        heads, key_heads = config.num_attention_heads, config.num_key_value_heads
+        config, (rows, width, _), (store, visible_RC) = self._model.config, embeds_RWD.shape, cache.contents()
+        tokens, epsilon, (room, depth) = rows * width, float(config.rms_norm_eps), store.shape[-2:]
         hidden_TD = embeds_RWD.flatten(0, 1).to(torch.float32, copy=True)
-        qkv_TO = hidden_TD.new_empty(rows * width, (heads + 2 * key_heads) * depth)
-        heads_THD = qkv_TO.view(rows * width, -1, depth)
-        key_and_value_RW2KD = heads_THD[:, heads:].view(rows, width, 2, key_heads, depth)
-        positions_1T = (positions_1R[..., None] + torch.arange(width)).flatten(1)
-        rotate = _Rotation(heads_THD[:, : heads + key_heads], *self._model.rotary_emb(hidden_TD[None], positions_1T))
+        change_TD, normed_TD, attended_TO, gated_TI = (
+            torch.zeros(tokens, size, dtype=self._dtype)
+            for size in (*2 * [config.hidden_size], config.num_attention_heads * depth, config.intermediate_size)
+        )
+        angles = self._model.rotary_emb(hidden_TD[None], (positions_1R[..., None] + torch.arange(width)).flatten(1))
+        assert (store.dtype, angles[0].shape) == (self._cached, (1, tokens, depth))
+        sizes = rows, width, visible_RC.shape[1], room, torch.get_num_threads()
 
-        bias, slots = cache.slots(width)
-        # One token's heads that share a key are its queries, except with AMX, where that takes a fifth longer.
-        grouped = width == 1 and not (AMX and bias.dtype == torch.bfloat16)
-        query = heads_THD[:, :heads].view(rows, width, heads, depth)
-        query = query.view(rows, key_heads, -1, depth) if grouped else query.transpose(1, 2)
-        attend = functools.partial(scaled_dot_product_attention, scale=self._attention.scaling, enable_gqa=True)
-
-        for (norm, mlp_norm, qkv, out, gate_and_up, down), slot in zip(self._layers, slots, strict=True):
-            qkv_TO.copy_(qkv(norm(hidden_TD)))
-            rotate()
-            slot.newest_RW2KD.copy_(key_and_value_RW2KD)
-            attended = attend(query.to(bias.dtype), slot.keys_RKCD, slot.values_RKCD, bias)
-            hidden_TD += out((attended if grouped else attended.transpose(1, 2)).reshape(rows * width, -1))
-            gate_TI, up_TI = gate_and_up(mlp_norm(hidden_TD)).chunk(2, dim=1)
-            hidden_TD += down(silu(gate_TI).mul_(up_TI))
-        return self._last_norm(hidden_TD).view(rows, width, -1)
+        for (weights, (qkv, out, gate_and_up, down)), keys, values in zip(self._layers, *store.unbind(1), strict=True):
+            self._add_and_norm(hidden_TD, change_TD, weights[0], normed_TD, tokens, epsilon)
+            self._attend(qkv(normed_TD), *angles, keys, values, visible_RC, attended_TO, *sizes)
+            self._add_and_norm(hidden_TD, out(attended_TO), weights[1], normed_TD, tokens, epsilon)
+            self._swiglu(gate_and_up(normed_TD), gated_TI, tokens)
+            change_TD = down(gated_TI)
+        self._add_and_norm(hidden_TD, change_TD, _weight(self._model.norm), normed_TD, tokens, epsilon)
+        return normed_TD.view(rows, width, -1)
 
 
-class _Rotation:
-    """The rotary embedding, in place: (a, b) becomes (a cos - b sin, b cos + a sin)."""
-
-    def __init__(self, heads_THD: Tensor, cos_1TD: Tensor, sin_1TD: Tensor) -> None:
-        self._first, self._second = heads_THD.chunk(2, dim=2)
-        self._cos, self._sin = (each[0, :, None].chunk(2, dim=2)[0] for each in (cos_1TD, sin_1TD))
-
-    def __call__(self) -> None:
-        turned = self._first * self._sin
-        self._first.mul_(self._cos).addcmul_(self._second, self._sin, value=-1)
-        torch.addcmul(turned, self._second, self._cos, out=self._second)
+def _weight(norm: Any) -> Tensor:
+    weight_D: Tensor = norm.weight.detach().float()
+    return weight_D

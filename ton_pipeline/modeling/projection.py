@@ -69,7 +69,8 @@ class Adapted:
     """A projection with its adapter as that is now, for decoding."""
 
     def __init__(self, projection: Projection, adapter: Adapter | None) -> None:
-        self._projection, self._adapter = projection, adapter
+        self._projection, self._adapter, self.dtype = projection, adapter, projection.dtype
+        self.few_rows_dtype = torch.float32 if adapter else projection.dtype
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return self._projection(inputs, self._narrow)
@@ -79,7 +80,7 @@ class Adapted:
         return self._adapter and Adapter(*(each.to(self._projection.dtype) for each in self._adapter))
 
     def of_few_rows(self, rows_NI: Tensor) -> Tensor:
-        """An adapter's part is computed in float32, whose small products start faster. The result is then float32."""
+        """An adapter's part is computed in float32, whose small products start faster."""
         outputs_NO = self._projection.forward(rows_NI.to(self._projection.dtype))
         if not self._adapter:
             return outputs_NO
