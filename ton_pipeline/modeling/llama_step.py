@@ -47,7 +47,7 @@ class LlamaStep:
             Cached=TYPES[cached],
             Value=TYPES[dtype],
         )
-        return library and cls(language_model, products, library, dtype)
+        return cls(language_model, products, library, dtype) if library else None
 
     @torch.inference_mode()
     @torch.autocast("cpu", enabled=False)
