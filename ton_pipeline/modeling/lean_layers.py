@@ -42,7 +42,7 @@ class LeanLayers:
         self._kept: dict[tuple[Group, torch.dtype], Projection] = {}
 
     @contextmanager
-    def for_decoding(self, steps: int, *, may_round: bool) -> Iterator[dict[nn.Module, list[Adapted]]]:
+    def for_decoding(self, steps: int, *, may_round: bool = False) -> Iterator[dict[nn.Module, list[Adapted]]]:
         """For enough `steps` a CPU merges the adapters: into float32 weights, and if it `may_round` into bfloat16."""
         head: Any = self._model.lm_head
         device = head.weight.device.type
