@@ -1,6 +1,6 @@
 """What lies between the products of a Llama layer, with its gradients written out.
 
-On a CPU each operation is a pass over memory, and autograd would make about three times as many.
+On a CPU each operation is a pass over memory, and autograd would make more of them.
 """
 
 from typing import Any

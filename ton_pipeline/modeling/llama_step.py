@@ -17,11 +17,11 @@ from ton_pipeline.modeling.llama_layer import norms
 from ton_pipeline.modeling.projection import Adapted
 
 TYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
-Products = Mapping[nn.Module, Sequence[Adapted]]
+AdaptedProducts = Mapping[nn.Module, Sequence[Adapted]]
 
 
 class LlamaStep:
-    def __init__(self, language_model: Any, products: Products, library: Library, dtype: torch.dtype) -> None:
+    def __init__(self, language_model: Any, products: AdaptedProducts, library: Library, dtype: torch.dtype) -> None:
         self._model, self._dtype, self._cached = language_model, dtype, next(iter(products.values()))[0].dtype
         self._layers = [
             ([*map(_weight, norms(layer))], [each.of_few_rows for each in products[layer]])
@@ -30,8 +30,8 @@ class LlamaStep:
         self._add_and_norm, self._attend, self._swiglu = map(library.function, ("add_and_norm", "attend", "swiglu"))
 
     @classmethod
-    def of(cls, language_model: Any, products: Products) -> Self | None:
-        """None where its code cannot be compiled."""
+    def of(cls, language_model: Any, products: AdaptedProducts) -> Self | None:
+        """None without a compiler, or where the products do not all give one type that the C code knows."""
         config, every = language_model.config, [product for own in products.values() for product in own]
         cached, dtypes = every[0].dtype, {product.few_rows_dtype for product in every}
         if cached not in TYPES or len(dtypes) > 1:

@@ -19,10 +19,10 @@ def fuse_norms(model: nn.Module) -> None:
     """Their weights stay as they are."""
     for layer in model.modules():
         if is_plain(layer):
-            vars(layer).update(forward=functools.partial(rms_norm, layer))
+            vars(layer).update(forward=functools.partial(_rms_norm, layer))
 
 
-def rms_norm(layer: Any, inputs: Tensor) -> Tensor:
+def _rms_norm(layer: Any, inputs: Tensor) -> Tensor:
     if inputs.dtype != layer.weight.dtype:
         outputs: Tensor = type(layer).forward(layer, inputs)
         return outputs

@@ -55,7 +55,7 @@ class PackedModel:
         model.use_kernels = False  # or each `train` and `eval` would put the Hub's layers, or the plain ones, over ours
         rope_type = str(self.language_model.rotary_emb.rope_type)
         self.rope_follows_length = "dynamic" in rope_type or "longrope" in rope_type
-        """Each pass then sets the rotary frequencies, in Python."""
+        """Python then sets its frequencies in each pass, so passes can be neither recorded nor run side by side."""
         model.set_attn_implementation(attention.NAME)
         family.prepare(self.language_model)
         if model.device.type == "cpu" and onednn_is_faster():
