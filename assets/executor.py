@@ -15,12 +15,12 @@ from ton_assets import previews
 from ton_assets.forkserver import PRELOADED
 from ton_assets.names import WAREHOUSE, asset_key
 from ton_pipeline import machine
+from ton_pipeline.capacity.preflight import preflight
 from ton_pipeline.errors import TonError
 from ton_pipeline.results.publishing import publish
 from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.plan import Plan
 from ton_pipeline.runtime.runs import running
-from ton_pipeline.stages.common.preflight import preflight
 
 PINNED = "TON_PINNED_RUN"
 """The variable that names the file of the run which a step's process belongs to."""

@@ -6,6 +6,8 @@ from typing import Any
 
 import dagster as dg
 
+from ton_pipeline.data.examples import image_path
+from ton_pipeline.data.schema import EXAMPLES
 from ton_pipeline.project import Project
 from ton_pipeline.results.report.pictures import chart, thumbnail
 from ton_pipeline.runtime.outputs import Outputs
@@ -13,9 +15,7 @@ from ton_pipeline.runtime.plan import Node
 from ton_pipeline.runtime.stage import Preview
 from ton_pipeline.runtime.store.artifacts import Artifact
 from ton_pipeline.runtime.store.tables import Record
-from ton_pipeline.stages.common.steps import STEPS
-from ton_pipeline.stages.dataset.examples import image_path
-from ton_pipeline.stages.dataset.tables import EXAMPLES
+from ton_pipeline.training.tables import STEPS
 
 SAMPLES = 6
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 from ton_pipeline.answers.completion import read_completion
+from ton_pipeline.data.examples import image_path
 from ton_pipeline.project import Project
 from ton_pipeline.results.warehouse.query import query
-from ton_pipeline.stages.dataset.examples import image_path
 
 FILE = Path(__file__).with_name("receipts.png")
 # The first easy test example that the model skipped, and the first hard one on which it thought.

@@ -8,12 +8,12 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from ton_pipeline.choosing.settings import Choice
+from ton_pipeline.data.settings import SOURCES, Dataset, Records, Source
 from ton_pipeline.runtime.experiment.loading import experiment_keys, settings_of
 from ton_pipeline.runtime.experiment.settings import Report
 from ton_pipeline.stages import STAGES
-from ton_pipeline.stages.choice.keys import Choice
-from ton_pipeline.stages.dataset.keys import SOURCES, Dataset, Records, Source
-from ton_pipeline.stages.sft.keys import Validation
+from ton_pipeline.training.settings import Validation
 
 FILE = Path(__file__).with_name("reference.md")
 OPENING = """# Experiment keys

@@ -13,7 +13,7 @@ os.environ.update(machine.NO_TELEMETRY)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many tests start a process
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-pytest.register_assert_rewrite("tests.results.export.exports")
+pytest.register_assert_rewrite("tests.serving.exports")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -54,7 +54,7 @@ def tiny(shared):
 def exported(shared, tiny):
     """A function from `one` or `mixed`, for the kinds of answer, to a trained project and its export."""
     from tests.helpers import made_once
-    from tests.results.export.exports import train
+    from tests.serving.exports import train
 
     def of(kinds):
         family = "smolvlm" if kinds == "one" else "qwen2_5_vl"

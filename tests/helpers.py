@@ -10,6 +10,8 @@ import yaml
 from filelock import FileLock
 from PIL import Image
 
+from ton_pipeline.data.examples import read_examples
+from ton_pipeline.data.schema import REJECTS
 from ton_pipeline.example import Example
 from ton_pipeline.results.publishing import publish
 from ton_pipeline.results.warehouse.query import query
@@ -21,8 +23,6 @@ from ton_pipeline.runtime.params import ModelParams, PointFormat
 from ton_pipeline.runtime.planner import plan_project
 from ton_pipeline.runtime.status import status_of
 from ton_pipeline.stages import STAGES
-from ton_pipeline.stages.dataset.examples import read_examples
-from ton_pipeline.stages.dataset.tables import REJECTS
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT.parent / "shared" / "data"
@@ -143,7 +143,7 @@ def ton(project, *arguments, check=True, env=None):
 
 
 def model_source(project, folder, max_pixels=12544, coordinates="auto", precision="float32"):
-    from ton_pipeline.engines.loading import ModelSource
+    from ton_pipeline.models.loading import ModelSource
 
     image, prompt = ImageLimits(max_pixels=max_pixels), PointFormat(coordinates=coordinates)
     params = ModelParams(model=str(folder), model_files=str(folder), precision=precision, image=image, prompt=prompt)

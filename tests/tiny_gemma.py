@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from ton_pipeline.bench.random_qwen import MERGES, byte_vocabulary, chat_template
-from ton_pipeline.modeling.families import auto_class
+from ton_pipeline.models.families import auto_class
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}

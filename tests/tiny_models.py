@@ -11,7 +11,7 @@ import transformers
 from tests.helpers import example, made_once, model_source
 from tests.tiny_gemma import save_gemma
 from ton_pipeline.bench.random_qwen import MERGES, byte_vocabulary, chat_template, save_random_qwen
-from ton_pipeline.modeling.families import auto_class
+from ton_pipeline.models.families import auto_class
 from ton_pipeline.project import Project
 
 FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl"]

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ton_pipeline.answers.completion import Completion
     from ton_pipeline.cli.notebook import open_project
+    from ton_pipeline.data.rows import Row
     from ton_pipeline.errors import TonError
     from ton_pipeline.example import Example
-    from ton_pipeline.results.export.model import Model
-    from ton_pipeline.results.export.predicting import Reply
-    from ton_pipeline.stages.dataset.rows import Row
+    from ton_pipeline.serving.model import Model
+    from ton_pipeline.serving.predicting import Reply
 
 __all__ = ["Completion", "Example", "Model", "Reply", "Row", "TonError", "open_project"]
 _HOMES = {
     "Completion": "answers.completion",
     "Example": "example",
-    "Model": "results.export.model",
-    "Reply": "results.export.predicting",
-    "Row": "stages.dataset.rows",
+    "Model": "serving.model",
+    "Reply": "serving.predicting",
+    "Row": "data.rows",
     "TonError": "errors",
     "open_project": "cli.notebook",
 }

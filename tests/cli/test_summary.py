@@ -19,7 +19,7 @@ def lines(project, monkeypatch):
     write_experiment(project, {"parts": {"a": {"extends": "smoke"}}})
     monkeypatch.chdir(project.root)
     monkeypatch.delenv("UV", raising=False)
-    monkeypatch.setattr(summary, "origin_of", lambda *_: SimpleNamespace(stages=STAGES))
+    monkeypatch.setattr(summary, "provenance_of", lambda *_: SimpleNamespace(stages=STAGES))
 
     def of(baseline=BASELINE, **own):
         found = Findings("exp-a", "test", "routed", [], OWN | own, baseline, [], "exp")

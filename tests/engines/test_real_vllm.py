@@ -11,13 +11,13 @@ import pytest
 import requests
 
 from tests.helpers import noisy_rewards, picture, run, sql, tiny_experiment, write_experiment
-from tests.results.export.exports import assert_served_as_evaluated, evaluated, served, train, with_the_card
+from tests.serving.exports import assert_served_as_evaluated, evaluated, served, train, with_the_card
 from ton_pipeline import machine
-from ton_pipeline.engines import opening
-from ton_pipeline.modeling import losses
+from ton_pipeline.engines import factory as opening
 from ton_pipeline.project import Project
-from ton_pipeline.results.export.settings import ExportSettings
 from ton_pipeline.runtime.workers.supervisor import kill_tree
+from ton_pipeline.serving.settings import ExportSettings
+from ton_pipeline.training import losses
 
 PYTHON = os.environ.get("TON_VLLM_PYTHON") or (machine.has("vllm") and sys.executable)
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PYTHON, reason="it needs vLLM, or TON_VLLM_PYTHON")]

@@ -14,7 +14,7 @@ from ton_pipeline.engines import client
 from ton_pipeline.engines.remote import RemoteEngine, Reply
 from ton_pipeline.engines.server import ServerEngine
 from ton_pipeline.errors import TonError
-from ton_pipeline.modeling.sequences import Request
+from ton_pipeline.packed.sequences import Request
 from ton_pipeline.runtime.experiment.placement import Server
 
 KEY = "sk-not-a-real-key"

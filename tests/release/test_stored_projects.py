@@ -9,16 +9,16 @@ import yaml
 
 import ton_pipeline
 from tests.helpers import not_fresh, run, sql, ton, write_experiment
-from tests.results.export.exports import bare_asker, evaluated, with_the_card
+from tests.serving.exports import bare_asker, evaluated, with_the_card
 from ton_pipeline import machine
 from ton_pipeline.cli.gc import collect
-from ton_pipeline.results.export.serving import server_for
+from ton_pipeline.data.examples import image_path
 from ton_pipeline.results.publishing import publish
 from ton_pipeline.results.warehouse.query import query
 from ton_pipeline.runtime.store.artifacts import FORMAT, FORMAT_FILE
 from ton_pipeline.runtime.store.files import read_json, write_json
+from ton_pipeline.serving.servers import server_for
 from ton_pipeline.stages import STAGES
-from ton_pipeline.stages.dataset.examples import image_path
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))

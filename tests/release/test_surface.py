@@ -10,8 +10,8 @@ import ton_pipeline
 from tests.helpers import run, sql, write_experiment
 from ton_pipeline.cli.app import app
 from ton_pipeline.cli.json_schema import json_schema
+from ton_pipeline.data.settings import SOURCES, Dataset
 from ton_pipeline.project import recipes
-from ton_pipeline.stages.dataset.keys import SOURCES, Dataset
 
 PINNED = yaml.safe_load(Path(__file__).with_name("surface.yaml").read_bytes())
 

@@ -16,10 +16,10 @@ from tests.helpers import (
     write_experiment,
 )
 from ton_pipeline import machine
+from ton_pipeline.capacity.preflight import preflight
 from ton_pipeline.cli.gc import collect
 from ton_pipeline.errors import TonError
 from ton_pipeline.runtime.materialize import materialize
-from ton_pipeline.stages.common.preflight import preflight
 
 AFTER_CORPUS = {"corpus", "sft", "grpo", "predictions", "scores"}
 

@@ -46,7 +46,7 @@ class LengthsStage(Stage[LengthsParams]):
 STAGE = LengthsStage()
 '''
 RUN = """
-from ton_pipeline.stages.dataset.tables import EXAMPLES
+from ton_pipeline.data.schema import EXAMPLES
 from ton_pipeline.stages.lengths.stage import LENGTHS
 
 

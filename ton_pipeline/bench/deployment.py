@@ -19,12 +19,12 @@ from typing import Any
 import openai
 import typer
 
+from ton_pipeline.data.rows import Context, Row
+from ton_pipeline.data.settings import Scenes
+from ton_pipeline.data.sources import scenes
 from ton_pipeline.project import Project
-from ton_pipeline.results.export.model import Model
-from ton_pipeline.results.export.settings import ExportSettings
-from ton_pipeline.stages.dataset.keys import Scenes
-from ton_pipeline.stages.dataset.rows import Context, Row
-from ton_pipeline.stages.dataset.sources import scenes
+from ton_pipeline.serving.model import Model
+from ton_pipeline.serving.settings import ExportSettings
 
 TON = str(Path(sys.executable).with_name("ton"))
 SEED = 1000

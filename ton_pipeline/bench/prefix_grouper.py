@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from ton_pipeline.engines.prompter import Prompter
-from ton_pipeline.modeling.sequences import Ids, Prompt
+from ton_pipeline.models.prompter import Prompter
+from ton_pipeline.packed.sequences import Ids, Prompt
 
 NAME = "prefix_grouper"
 

@@ -7,14 +7,14 @@ from typing import Any
 from trl import GRPOConfig
 
 from ton_pipeline.bench.stock_grpo import stock_grpo_trainer
-from ton_pipeline.engines.loading import ModelSource
-from ton_pipeline.engines.plain import PlainEngine, PlainModel, Steering
-from ton_pipeline.modeling.decoding import EmbeddedEngine
-from ton_pipeline.modeling.sequences import Engine, Generation, Ids, Request
-from ton_pipeline.stages.common import ranks
-from ton_pipeline.stages.grpo.groups import GroupRewards, Task
-from ton_pipeline.stages.grpo.trainer import PackedGrpoTrainer
-from ton_pipeline.stages.sft.keys import Tuning
+from ton_pipeline.models.loading import ModelSource
+from ton_pipeline.models.plain import GenerateEngine, PlainModel, Steering
+from ton_pipeline.packed.decoding import PackedDecoder
+from ton_pipeline.packed.sequences import Engine, Generation, Ids, Request
+from ton_pipeline.training import ranks
+from ton_pipeline.training.grpo.groups import GroupRewards, Task
+from ton_pipeline.training.grpo.trainer import PackedGrpoTrainer
+from ton_pipeline.training.settings import Tuning
 
 
 class _ScriptedEngine:
@@ -47,8 +47,8 @@ def scripted_trainer(
     if ours:
         packed = source.runnable(model, train_vision=tuning.vision)
         decoding = source.packed(source.load(), train_vision=tuning.vision) if sharded else packed
-        plain = PlainEngine(decoding.model, source.prompter)
-        inner = plain if isinstance(decoding, PlainModel) else EmbeddedEngine(decoding, drafting=True)
+        plain = GenerateEngine(decoding.model, source.prompter)
+        inner = plain if isinstance(decoding, PlainModel) else PackedDecoder(decoding, drafting=True)
         routed = rewards.settings.think_price is not None
         return PackedGrpoTrainer(
             model,

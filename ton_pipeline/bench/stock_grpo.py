@@ -5,10 +5,10 @@ from typing import Any
 
 from trl import GRPOConfig, GRPOTrainer
 
-from ton_pipeline.engines.prompter import Prompter
-from ton_pipeline.modeling.sequences import Generation
-from ton_pipeline.stages.common.stock import lazy_dataset, opened_images
-from ton_pipeline.stages.grpo.groups import Group, Task
+from ton_pipeline.models.prompter import Prompter
+from ton_pipeline.packed.sequences import Generation
+from ton_pipeline.training.grpo.groups import Group, Task
+from ton_pipeline.training.stock import lazy_dataset, opened_images
 
 
 def stock_grpo_trainer(

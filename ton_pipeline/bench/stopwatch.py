@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import TrainerCallback
 
 from ton_pipeline.machine import peak_bytes
-from ton_pipeline.modeling import threads
+from ton_pipeline.packed.backends.cpu import threads
 
 
 def now() -> float:

@@ -18,29 +18,29 @@ from ton_pipeline.bench.catalog import Workload
 from ton_pipeline.bench.random_qwen import byte_vocabulary, save_random_qwen
 from ton_pipeline.bench.scripted import scripted_trainer
 from ton_pipeline.bench.stopwatch import Rounds, Stopwatch, matmul_peak
-from ton_pipeline.engines.loading import ModelSource, device
-from ton_pipeline.engines.plain import PlainEngine
+from ton_pipeline.data.examples import image_path
+from ton_pipeline.data.images.storage import store_image
+from ton_pipeline.data.sources.scenes import draw_scene
+from ton_pipeline.engines.completions import predict
 from ton_pipeline.example import Example
 from ton_pipeline.machine import best_precision
-from ton_pipeline.modeling.decoding import EmbeddedEngine
-from ton_pipeline.modeling.sequences import Generation, Ids, Request
+from ton_pipeline.models.loading import ModelSource, device
+from ton_pipeline.models.plain import GenerateEngine
+from ton_pipeline.packed.decoding import PackedDecoder
+from ton_pipeline.packed.sequences import Generation, Ids, Request
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.experiment.settings import Image as ImageLimits
 from ton_pipeline.runtime.params import ModelParams, PointFormat, edited
 from ton_pipeline.runtime.store.pins import pin
-from ton_pipeline.stages.common import training
-from ton_pipeline.stages.common.completing import predict
-from ton_pipeline.stages.common.weights import trainable_model
-from ton_pipeline.stages.dataset.examples import image_path
-from ton_pipeline.stages.dataset.images import store_image
-from ton_pipeline.stages.dataset.sources.scenes import draw_scene
-from ton_pipeline.stages.grpo.groups import GroupRewards, RolloutLog, Task
-from ton_pipeline.stages.grpo.keys import Grpo
-from ton_pipeline.stages.grpo.run import grpo_config
-from ton_pipeline.stages.sft.keys import Sft, Tuning
-from ton_pipeline.stages.sft.run import sft_config
-from ton_pipeline.stages.sft.stock import stock_sft_trainer
-from ton_pipeline.stages.sft.trainer import PackedSftTrainer
+from ton_pipeline.training import loop as training
+from ton_pipeline.training.grpo.groups import GroupRewards, RolloutLog, Task
+from ton_pipeline.training.grpo.run import grpo_config
+from ton_pipeline.training.grpo.settings import Grpo
+from ton_pipeline.training.settings import Sft, Tuning
+from ton_pipeline.training.sft.run import sft_config
+from ton_pipeline.training.sft.stock import stock_sft_trainer
+from ton_pipeline.training.sft.trainer import PackedSftTrainer
+from ton_pipeline.training.weights import trainable_model
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SFT_IMAGES, EVALUATED, QWEN_MERGES = 4, 8, 6000
@@ -144,7 +144,7 @@ class Side:
         model, forcing = self.source.load().eval().requires_grad_(False), self.prompter.forcing
         packed = self.source.packed(model) if self.ours else None
         if packed:
-            engine = EmbeddedEngine(packed)
+            engine = PackedDecoder(packed)
             self.stopwatch.watch(packed, "_features_of", "vision")
         for step in self.steps:
             prompts = [self._task(step[index % len(step)], self._image()).prompt for index in range(EVALUATED)]
@@ -154,7 +154,9 @@ class Side:
                 predict(engine, self.prompter, batch, 32)
             else:
                 for forced, banned in (((), ()), (forcing.opening, forcing.blank), (forcing.skip, ())):
-                    PlainEngine(model, self.prompter).generate([Request(p, 0, forced, banned) for p in prompts], 32, 0)
+                    GenerateEngine(model, self.prompter).generate(
+                        [Request(p, 0, forced, banned) for p in prompts], 32, 0
+                    )
             self.stopwatch.end()
 
     def _train(self, trainer: Any, steps_per_round: int) -> None:

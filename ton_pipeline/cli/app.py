@@ -247,7 +247,7 @@ def predict(
     """Answer every row of a table, or every image of a folder. After an interruption, run it again to go on."""
     os.environ.update(machine.QUIET)
     from ton_pipeline.cli.predict import Asking, predict_table
-    from ton_pipeline.stages.dataset.keys import Table
+    from ton_pipeline.data.settings import Table
 
     columns = {role: name for role, name in {"image": image_column, "question": question_column}.items() if name}
     reading = {"columns": columns, "question": question, "image_root": image_root, "sheet": sheet, "encoding": encoding}

@@ -6,6 +6,7 @@ import sys
 import psutil
 
 from ton_pipeline import machine
+from ton_pipeline.capacity.estimate import Devices, Estimate, disk_bytes, estimates
 from ton_pipeline.cli.printing import print_table
 from ton_pipeline.cli.selection import experiment_name, nodes_of
 from ton_pipeline.errors import TonError
@@ -14,7 +15,6 @@ from ton_pipeline.results.warehouse.query import Result
 from ton_pipeline.runtime.planner import plan_project
 from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.stages import STAGES
-from ton_pipeline.stages.common.estimate import Devices, Estimate, disk_bytes, estimates
 
 
 def show_estimate(

@@ -13,7 +13,7 @@ from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.project import Project
 from ton_pipeline.results.publishing import publish
 from ton_pipeline.results.report.freshness import mark_reports
-from ton_pipeline.results.report.origin import kept_steps
+from ton_pipeline.results.report.provenance import kept_steps
 from ton_pipeline.runtime.inventory import Inventory
 from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.plan import Node, Plan
@@ -46,7 +46,7 @@ def export_arm(project: Project, experiment: str, folder: Path, arm: str | None,
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise TonError(f"{folder} exists already. Name a new folder, or an empty one.")
     os.environ.update(machine.QUIET)
-    from ton_pipeline.results.export.writing import export
+    from ton_pipeline.serving.export import export
 
     misjudged = export(inventory := publish(project), scores.parents["predictions"], folder.resolve())
     for line in kept_steps({n.stage.name: found for n in scores.lineage() if (found := inventory.outputs.find(n))}):
@@ -72,7 +72,7 @@ def ask_model(
     as_json: bool,
 ) -> None:
     os.environ.update(machine.QUIET)
-    from ton_pipeline.results.export.model import Model
+    from ton_pipeline.serving.model import Model
 
     reply = Model(folder, trust_remote_code=trust).ask([*images], question, mode, threshold, kind)
     if as_json:

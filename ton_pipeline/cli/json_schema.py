@@ -6,11 +6,11 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from ton_pipeline.data.settings import SOURCES, Dataset
 from ton_pipeline.runtime.experiment.loading import settings_of
 from ton_pipeline.runtime.experiment.settings import Report, Settings
 from ton_pipeline.runtime.store.files import write_json
 from ton_pipeline.stages import STAGES
-from ton_pipeline.stages.dataset.keys import SOURCES, Dataset
 
 FILE = ".schema.json"
 Schema = dict[str, Any]

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ton_pipeline.cli.printing import printable
+from ton_pipeline.data.settings import Role, Table
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest
-from ton_pipeline.results.export.predicting import Journal, Reply, Result, added_columns, predict
-from ton_pipeline.results.export.questions import QuestionReader
-from ton_pipeline.results.export.settings import ExportSettings
-from ton_pipeline.results.export.table_files import read_table, writer_of
-from ton_pipeline.stages.dataset.keys import Role, Table
+from ton_pipeline.serving.predicting import Journal, Reply, Result, added_columns, predict
+from ton_pipeline.serving.questions import QuestionReader
+from ton_pipeline.serving.settings import ExportSettings
+from ton_pipeline.serving.table_files import read_table, writer_of
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def predict_table(folder: Path, table: Table, out: Path, asking: Asking) -> None
     questions = reader.read(entry.problem or entry.cells for entry in entries)
     if not questions:
         raise TonError(f"{path.name} has no rows under its header.")
-    from ton_pipeline.results.export.model import Model
+    from ton_pipeline.serving.model import Model
 
     answer = Model(folder, trust_remote_code=asking.trust)._answerer(asking.mode, asking.threshold, asking.kind)
     files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(folder.iterdir())]

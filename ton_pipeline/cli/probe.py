@@ -27,7 +27,7 @@ from ton_pipeline.runtime.runs import running
 from ton_pipeline.runtime.workers import devices
 from ton_pipeline.runtime.workers.supervisor import end_with_parent
 from ton_pipeline.stages import STAGES
-from ton_pipeline.stages.predictions.stage import PredictionsParams
+from ton_pipeline.stages.predictions import PredictionsParams
 
 FINDINGS = {
     "helps": "Thinking helps this model here, so it has a choice to learn.",

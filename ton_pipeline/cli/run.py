@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from ton_assets.forkserver import start_forkserver
+from ton_pipeline.capacity.preflight import preflight
+from ton_pipeline.cli.dataset_summary import understood
 from ton_pipeline.cli.json_schema import attach_schema
 from ton_pipeline.cli.printing import print_table
 from ton_pipeline.cli.progress import Display
 from ton_pipeline.cli.selection import experiment_name, nodes_of, select
 from ton_pipeline.cli.summary import summary
 from ton_pipeline.cli.trackers import fill_trackers
-from ton_pipeline.cli.understood import understood
 from ton_pipeline.importing import import_for_good
 from ton_pipeline.project import Project, recipes
 from ton_pipeline.results.publishing import publish
@@ -22,8 +23,7 @@ from ton_pipeline.runtime.plan import Node
 from ton_pipeline.runtime.planner import plan_project
 from ton_pipeline.runtime.status import is_recorded
 from ton_pipeline.stages import STAGES
-from ton_pipeline.stages.common.preflight import preflight
-from ton_pipeline.stages.predictions.stage import PredictionsParams
+from ton_pipeline.stages.predictions import PredictionsParams
 
 
 def run_experiment(project: Project, experiment: str, until: str | None, arms: list[str], *, trial: bool) -> None:

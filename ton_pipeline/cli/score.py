@@ -7,12 +7,12 @@ from ton_pipeline.answers.accepted import write_gold
 from ton_pipeline.answers.paper_style import PaperScorer
 from ton_pipeline.answers.points import UNIT
 from ton_pipeline.answers.scoring import KINDS, Scorer
+from ton_pipeline.data.files.cells import cell_text, is_number
+from ton_pipeline.data.files.tables import Entry, read_entries
+from ton_pipeline.data.settings import Table
 from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.plugins import is_plugin
 from ton_pipeline.project import Project
-from ton_pipeline.stages.dataset.cells import cell_text, is_number
-from ton_pipeline.stages.dataset.keys import Table
-from ton_pipeline.stages.dataset.table_files import Entry, read_entries
 
 FIELDS = ("completion", "answer")
 

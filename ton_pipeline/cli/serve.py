@@ -5,7 +5,7 @@ import socket
 from pathlib import Path
 
 from ton_pipeline.errors import TonError
-from ton_pipeline.results.export.serving import HOST, server_for
+from ton_pipeline.serving.servers import HOST, server_for
 
 
 def serve(folder: Path, engine: str, port: int, vllm_python: Path | None, flags: list[str], *, trust: bool) -> None:

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from ton_pipeline.results.report.advice import advice
 from ton_pipeline.results.report.findings import Findings, findings
-from ton_pipeline.results.report.origin import kept_steps, origin_of
+from ton_pipeline.results.report.provenance import kept_steps, provenance_of
 from ton_pipeline.results.warehouse.query import rows_of
 from ton_pipeline.runtime.inventory import Inventory
 from ton_pipeline.runtime.params import THINK_BLOCK
 from ton_pipeline.runtime.plan import Plan
 from ton_pipeline.runtime.store.tables import Record
-from ton_pipeline.stages.choice.stage import ChoiceParams
+from ton_pipeline.stages.choice import ChoiceParams
 
 FORCED = {"think": " forced to think", "skip": " forced to skip", "direct": " asked directly"}
 VERDICTS = {
@@ -26,7 +26,7 @@ def summary(inventory: Inventory, experiment: str) -> list[str]:
     plan, found = inventory.plan, findings(inventory, experiment)
     own, baseline = found.judged, found.baseline
     lines = [f"{experiment}, on {own['n']} {found.split} examples:", _result(own), *_budgets(inventory, found)]
-    lines += [f"  {line}" for line in kept_steps(origin_of(inventory, found).stages)] * (own["seeds"] == 1)
+    lines += [f"  {line}" for line in kept_steps(provenance_of(inventory, found).stages)] * (own["seeds"] == 1)
     lines += _as_it_was(inventory, found)
     step = advice(found)
     last = f"Next, {step.step}: {_command(plan, *step.command)}"
@@ -53,7 +53,7 @@ def _result(way: Record, before: str = "", after: str = "") -> str:
 
 def _as_it_was(inventory: Inventory, found: Findings) -> list[str]:
     """A model that already thinks is what its user would otherwise serve."""
-    if not any(THINK_BLOCK in each.metrics for each in origin_of(inventory, found).stages.values()):
+    if not any(THINK_BLOCK in each.metrics for each in provenance_of(inventory, found).stages.values()):
         return []
     way = {"experiment": found.experiment, "arm": found.arm, "split": found.split, "checkpoint": "base", "mode": "auto"}
     rows = rows_of(inventory.plan.project, "skip_stats", way)[: found.judged["checkpoint"] != "base"]

@@ -6,7 +6,7 @@ from pathlib import Path
 from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.plan import Node
 from ton_pipeline.runtime.store.artifacts import Artifact
-from ton_pipeline.stages.common.steps import STEPS, VALIDATIONS, tracker_folder
+from ton_pipeline.training.tables import STEPS, VALIDATIONS, tracker_folder
 
 
 def fill_trackers(outputs: Outputs, nodes: list[Node], computed: list[Node]) -> list[str]:

@@ -5,8 +5,10 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ton_assets.launch import launch
+from ton_pipeline.capacity.trial import DISAGREEMENT, resolvable_margin, shortened
 from ton_pipeline.cli.printing import print_table
 from ton_pipeline.cli.progress import Display
+from ton_pipeline.data.examples import read_examples, subject_of
 from ton_pipeline.example import Example
 from ton_pipeline.project import Project
 from ton_pipeline.results.warehouse.query import Result
@@ -14,8 +16,6 @@ from ton_pipeline.runtime.job import Event
 from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.plan import Node, Plan
 from ton_pipeline.runtime.runs import running
-from ton_pipeline.stages.common.trial import DISAGREEMENT, resolvable_margin, shortened
-from ton_pipeline.stages.dataset.examples import read_examples, subject_of
 
 
 class _Stopwatch(Display):

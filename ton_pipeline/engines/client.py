@@ -11,7 +11,7 @@ import requests
 from requests.adapters import HTTPAdapter, Retry
 
 from ton_pipeline.errors import TonError
-from ton_pipeline.modeling.sequences import Prompt
+from ton_pipeline.packed.sequences import Prompt
 from ton_pipeline.runtime.experiment.placement import Server
 
 PASSING = (408, 429, 500, 502, 503, 504)

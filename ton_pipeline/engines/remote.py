@@ -7,9 +7,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ton_pipeline.engines.prompter import Prompter
 from ton_pipeline.errors import TonError
-from ton_pipeline.modeling.sequences import Generation, Ids, Prompt, Request
+from ton_pipeline.models.prompter import Prompter
+from ton_pipeline.packed.sequences import Generation, Ids, Prompt, Request
 
 BIASED = 900
 """vLLM takes a bias for 1,024 tokens at most."""

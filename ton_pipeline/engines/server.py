@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ton_pipeline.engines.client import Client, user_turn
-from ton_pipeline.engines.loading import ModelSource, is_adapter
 from ton_pipeline.engines.remote import Call, RemoteEngine, Reply
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest
+from ton_pipeline.models.loading import ModelSource, is_adapter
 from ton_pipeline.runtime.experiment.placement import Server
 
 FOR_ADAPTERS = "Adapters need `VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve --enable-lora`, on the same file system."

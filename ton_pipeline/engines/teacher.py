@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ton_pipeline.engines.client import Client, NoReplyError, RefusedError, user_turn
-from ton_pipeline.engines.prompter import Prompter
-from ton_pipeline.modeling.sequences import Generation, Request
+from ton_pipeline.models.prompter import Prompter
+from ton_pipeline.packed.sequences import Generation, Request
 from ton_pipeline.runtime.experiment.placement import Server
 
 REQUEST_REFUSED = (400, 413, 422)

@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ton_pipeline.engines.loading import is_adapter
-from ton_pipeline.engines.prompter import Prompter
 from ton_pipeline.engines.remote import Call, RemoteEngine, Reply
 from ton_pipeline.errors import TonError
+from ton_pipeline.models.loading import is_adapter
+from ton_pipeline.models.prompter import Prompter
 
 # vLLM makes a process group of its own, and must not join the trainer's.
 _TRAINERS = re.compile(r"(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ton_pipeline.gpu_check.plain import PlainComputation
 from ton_pipeline.gpu_check.workload import Rollouts, Size, random_model
-from ton_pipeline.modeling import varlen
-from ton_pipeline.modeling.decoding import EmbeddedEngine
-from ton_pipeline.modeling.sequences import Request
+from ton_pipeline.packed import varlen
+from ton_pipeline.packed.decoding import PackedDecoder
+from ton_pipeline.packed.sequences import Request
 
 LAYERS, TOKENS = 2, 96
 """The completions are long enough for the cache to grow."""
@@ -61,7 +61,7 @@ def checks(size: Size, device: torch.device) -> Iterator[Check]:
                 yield Check(f"{name}, {precision}{way}", _error(fast[name], right[name]), limits[name])
             model.eval()
             requests = [Request(prompt, forced=ids) for prompt, ids in rollouts.rows]
-            generations = EmbeddedEngine(packed).generate(requests, TOKENS, 0)
+            generations = PackedDecoder(packed).generate(requests, TOKENS, 0)
             decoded = torch.tensor([value for each in generations for value in each.forced_log_probs], device=device)
             yield Check(f"decoding, {precision}{way}", _error(decoded, right_decoded), limits["log-probabilities"])
 

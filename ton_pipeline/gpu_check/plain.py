@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import is_flash_attn_2_available
 
 from ton_pipeline.gpu_check.workload import FAMILY, Rollouts
-from ton_pipeline.modeling.packing import Row
-from ton_pipeline.modeling.varlen import kernel_for
+from ton_pipeline.packed.packing import Row
+from ton_pipeline.packed.varlen import kernel_for
 
 _UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 

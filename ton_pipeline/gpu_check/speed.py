@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from ton_pipeline.capacity import memory
 from ton_pipeline.gpu_check.plain import PlainComputation
 from ton_pipeline.gpu_check.workload import FAMILY, Rollouts, Size, random_model
-from ton_pipeline.modeling import memory
-from ton_pipeline.modeling.decoding import EmbeddedEngine
-from ton_pipeline.modeling.sequences import Request
+from ton_pipeline.packed.decoding import PackedDecoder
+from ton_pipeline.packed.sequences import Request
 
 COMPLETIONS = {"short completions": 16, "thoughts of 256 tokens": 256}
 ROUNDS = 3
@@ -55,7 +55,7 @@ def _training(model: Any, plain: PlainComputation, rollouts: Rollouts) -> dict[s
 
 def _decoding(model: Any, plain: PlainComputation, rollouts: Rollouts, tokens: int) -> dict[str, Any]:
     """All rollouts in one batch, sampled from their prompts."""
-    engine = EmbeddedEngine(rollouts.packed(model.eval()))
+    engine = PackedDecoder(rollouts.packed(model.eval()))
     requests = [Request(prompt, seed) for seed, (prompt, _) in enumerate(rollouts.rows)]
     times = _compare(lambda: engine.generate(requests, tokens, 1), lambda: plain.sample(rollouts, tokens), model.device)
     return times | {"plain_attention": plain.attention, "tokens": tokens}

@@ -9,11 +9,11 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ton_pipeline.modeling import losses
-from ton_pipeline.modeling.families import FAMILIES
-from ton_pipeline.modeling.memory import MicroBatch
-from ton_pipeline.modeling.packed import PackedModel
-from ton_pipeline.modeling.sequences import Ids, Prompt
+from ton_pipeline.capacity.memory import MicroBatch
+from ton_pipeline.models.families import FAMILIES
+from ton_pipeline.packed.model import PackedModel
+from ton_pipeline.packed.sequences import Ids, Prompt
+from ton_pipeline.training import losses
 
 FAMILY = FAMILIES["qwen2_5_vl"]
 ROLLOUTS, QUESTION_TOKENS, OPENING = 8, 48, (1, 2, 3)

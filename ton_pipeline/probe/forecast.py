@@ -8,9 +8,9 @@ from typing import Literal
 
 import numpy as np
 
+from ton_pipeline.data.examples import subject_of
 from ton_pipeline.example import Example
 from ton_pipeline.results.warehouse.verdicts import verdicts
-from ton_pipeline.stages.dataset.examples import subject_of
 
 FLOOR = 0.2
 """A model that is right less often than this in both ways shows nothing about the task."""

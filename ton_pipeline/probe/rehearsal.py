@@ -10,17 +10,18 @@ from typing import Any, TypeVar
 import torch
 from transformers import PrinterCallback, TrainerCallback
 
-from ton_pipeline.engines.loading import ModelSource
-from ton_pipeline.modeling.decoding import EmbeddedEngine
-from ton_pipeline.modeling.packed import PackedModel
-from ton_pipeline.modeling.packing import Row
-from ton_pipeline.modeling.sequences import Request
+from ton_pipeline.choosing.activations import ROWS_PER_PASS
+from ton_pipeline.models.loading import ModelSource
+from ton_pipeline.packed.decoding import PackedDecoder
+from ton_pipeline.packed.model import PackedModel
+from ton_pipeline.packed.packing import Row
+from ton_pipeline.packed.sequences import Request
 from ton_pipeline.probe.sample import Lesson
-from ton_pipeline.stages.choice.states import ROWS_PER_PASS
-from ton_pipeline.stages.common import training, weights
-from ton_pipeline.stages.sft.keys import Sft, Tuning
-from ton_pipeline.stages.sft.run import sft_config
-from ton_pipeline.stages.sft.trainer import PackedSftTrainer
+from ton_pipeline.training import loop as training
+from ton_pipeline.training import weights
+from ton_pipeline.training.settings import Sft, Tuning
+from ton_pipeline.training.sft.run import sft_config
+from ton_pipeline.training.sft.trainer import PackedSftTrainer
 
 SFT_STEPS, GRPO_STEPS = 6, 2
 T = TypeVar("T")
@@ -80,7 +81,7 @@ class Rehearsal:
     def _decode(self, requests: list[Request], max_tokens: int, tuning: Tuning | None) -> float:
         if self._token_seconds:
             return self._token_seconds * sum(min(len(each.forced) or max_tokens, max_tokens) for each in requests)
-        engine = EmbeddedEngine(self._model(tuning)[1])
+        engine = PackedDecoder(self._model(tuning)[1])
         return seconds_of(lambda: engine.generate(requests, max_tokens, 0))
 
     def _train(self, tuning: Tuning, rows: list[Row], size: int, per_pass: int) -> float:

@@ -9,11 +9,13 @@ from typing import TypeVar
 import psutil
 
 from ton_pipeline.answers.prompts import template
-from ton_pipeline.engines.loading import ModelSource
-from ton_pipeline.engines.opening import RequestLimits, open_engine
+from ton_pipeline.data.examples import read_examples, subject_of
+from ton_pipeline.engines.factory import RequestLimits, open_engine
 from ton_pipeline.errors import TonError
 from ton_pipeline.example import Example
 from ton_pipeline.hashing import draw
+from ton_pipeline.models.context import training_prompts
+from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.probe.forecast import Answered, Probed
 from ton_pipeline.probe.rehearsal import Rehearsal
 from ton_pipeline.probe.sample import Asker, Lesson
@@ -24,12 +26,10 @@ from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.params import Params
 from ton_pipeline.runtime.plan import Node
 from ton_pipeline.runtime.store.pins import pin
-from ton_pipeline.stages.common.context import training_prompts
-from ton_pipeline.stages.common.model import scorer_of
-from ton_pipeline.stages.dataset.examples import read_examples, subject_of
-from ton_pipeline.stages.predictions.stage import PredictionsParams
-from ton_pipeline.stages.scores.stage import ScoresParams
-from ton_pipeline.stages.thoughts.stage import SHARD, ThoughtsParams
+from ton_pipeline.stages.inputs import scorer_of
+from ton_pipeline.stages.predictions import PredictionsParams
+from ton_pipeline.stages.scores import ScoresParams
+from ton_pipeline.stages.thoughts import SHARD, ThoughtsParams
 
 P = TypeVar("P", bound=Params)
 SLACK = 128

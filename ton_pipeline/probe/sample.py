@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from ton_pipeline.answers.completion import SKIP, thought_so_far
 from ton_pipeline.answers.prompts import Template, conclusion_prompt, direct_prompt, step_by_step_prompt, template
 from ton_pipeline.answers.scoring import Scorer, answer_in_frame
-from ton_pipeline.engines.loading import ModelSource
-from ton_pipeline.engines.prompter import Prompter
+from ton_pipeline.engines.completions import predict
 from ton_pipeline.example import Example
-from ton_pipeline.modeling.sequences import Engine, Ids, Prompt, Request
+from ton_pipeline.models.context import answer_tokens
+from ton_pipeline.models.loading import ModelSource
+from ton_pipeline.models.prompter import Prompter
+from ton_pipeline.packed.sequences import Engine, Ids, Prompt, Request
 from ton_pipeline.probe.forecast import Answered, Way
-from ton_pipeline.stages.common.completing import predict
-from ton_pipeline.stages.common.context import answer_tokens
-from ton_pipeline.stages.thoughts.keys import Thoughts
-from ton_pipeline.stages.thoughts.run import write_thoughts
+from ton_pipeline.thoughts.settings import Thoughts
+from ton_pipeline.thoughts.writing import write_thoughts
 
 OPENING, CUE = "First,", "Answer:"
 """Forced starts of a thought and of an answer. Without them a small model mixes the two up."""

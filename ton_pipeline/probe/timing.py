@@ -5,22 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ton_pipeline.engines.features import FeatureCache
+from ton_pipeline.choosing.fitting import CHECKED, COMPLETED
+from ton_pipeline.data.examples import held_out
 from ton_pipeline.example import Example
+from ton_pipeline.models.feature_cache import FeatureCache
 from ton_pipeline.probe.rehearsal import Rehearsal
 from ton_pipeline.runtime.plan import Node
-from ton_pipeline.stages.choice.run import CHECKED, COMPLETED
-from ton_pipeline.stages.choice.stage import ChoiceParams
-from ton_pipeline.stages.common.steps import ValidatedParams
-from ton_pipeline.stages.corpus.stage import CorpusParams
-from ton_pipeline.stages.dataset.examples import held_out
-from ton_pipeline.stages.gains.stage import GainsParams
-from ton_pipeline.stages.grpo.stage import GrpoParams
-from ton_pipeline.stages.pass_rates.stage import SHARD, PassRatesParams
-from ton_pipeline.stages.predictions.stage import PredictionsParams
-from ton_pipeline.stages.sft.run import PROBES
-from ton_pipeline.stages.sft.stage import SftParams
-from ton_pipeline.stages.thoughts.stage import ThoughtsParams
+from ton_pipeline.stages.choice import ChoiceParams
+from ton_pipeline.stages.corpus import CorpusParams
+from ton_pipeline.stages.gains import GainsParams
+from ton_pipeline.stages.grpo import GrpoParams
+from ton_pipeline.stages.pass_rates import SHARD, PassRatesParams
+from ton_pipeline.stages.predictions import PredictionsParams
+from ton_pipeline.stages.sft import SftParams
+from ton_pipeline.stages.thoughts import ThoughtsParams
+from ton_pipeline.training.sft.run import PROBES
+from ton_pipeline.training.tables import ValidatedParams
 
 REFERENCE = 1 / 3
 """A forward pass, as a share of an update."""

@@ -8,7 +8,7 @@ from ton_pipeline.results.warehouse.build import rebuild
 from ton_pipeline.runtime.inventory import Inventory
 from ton_pipeline.runtime.planner import plan_project
 from ton_pipeline.stages import STAGES
-from ton_pipeline.stages.common import live
+from ton_pipeline.training import live
 
 
 def publish(project: Project) -> Inventory:

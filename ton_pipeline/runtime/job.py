@@ -1,6 +1,5 @@
 """What a stage is given. It sees only the parameters in its key, so none can be left out of the key by mistake."""
 
-import importlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -73,5 +72,4 @@ def run_here(job: Job[Any]) -> Metrics:
         if not (passed := job.project.cache / "checks" / digest(check.as_json(), data)).exists():
             check.run(job)
             write_json(passed, True)
-    metrics: Metrics = importlib.import_module(f"{job.stage.package}.run").run(job)
-    return metrics
+    return job.stage.run(job)

@@ -91,6 +91,8 @@ def plan_project(
     for name, file in (files or project.experiments()).items():
         try:
             experiments = load_experiments(project, file, stages)
+            for stage in stages.values():
+                experiments = [stage.with_needed_arms(project, each) for each in experiments]
             for clash in {each.name for each in experiments} & plan.reports.keys():
                 raise TonError(f"another file defines the experiment `{clash}` too. Rename one.")
             plan.nodes[name] = [node for each in experiments for node in _nodes(project, stages, each, auto)]

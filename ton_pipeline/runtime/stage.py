@@ -1,4 +1,4 @@
-"""What a stage is. `STAGE` in a folder's `stage.py` declares one, and `run(job)` in its `run.py` computes it."""
+"""The base class of a pipeline stage. Each module of `ton_pipeline.stages` defines one, as `STAGE`."""
 
 import importlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +16,8 @@ from ton_pipeline.runtime.store.artifacts import Artifact
 from ton_pipeline.runtime.store.tables import Table
 
 if TYPE_CHECKING:
-    from ton_pipeline.runtime.job import Job
+    from ton_pipeline.runtime.experiment.loading import Experiment
+    from ton_pipeline.runtime.job import Job, Metrics
     from ton_pipeline.runtime.plan import Node
     from ton_pipeline.runtime.planner import Scope
 
@@ -82,15 +83,19 @@ class Stage(Generic[P]):
     """The name and the description of what `quality` checks."""
 
     @property
-    def package(self) -> str:
-        return type(self).__module__.rpartition(".")[0]
-
-    @property
     def name(self) -> str:
-        return self.package.rpartition(".")[2]
+        return type(self).__module__.rpartition(".")[2]
+
+    def with_needed_arms(self, project: Project, experiment: "Experiment") -> "Experiment":
+        """The experiment with any arm that this stage's results need and that its file lacks."""
+        return experiment
 
     def plan(self, scope: "Scope") -> Planned[P] | None:
         """None where the arm has no such stage."""
+        raise NotImplementedError
+
+    def run(self, job: "Job[P]") -> "Metrics":
+        """Writes the output into `job.out`. It imports torch itself, if it needs it."""
         raise NotImplementedError
 
     def check(self, params: P, placement: Placement) -> None:
@@ -123,5 +128,5 @@ class Stage(Generic[P]):
 Stages = Mapping[str, Stage[Any]]
 
 
-def load_stages(package: str, folders: Sequence[str]) -> Stages:
-    return {name: importlib.import_module(f"{package}.{name}.stage").STAGE for name in folders}
+def load_stages(package: str, names: Sequence[str]) -> Stages:
+    return {name: importlib.import_module(f"{package}.{name}").STAGE for name in names}

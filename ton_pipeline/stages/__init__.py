@@ -1,4 +1,4 @@
-"""The pipeline, in order. A stage is a folder: `stage.py` declares it, and `run.py` computes it."""
+"""The pipeline, in order. A stage is one file: its keys, parents, version and tables, and how it is run."""
 
 from ton_pipeline.runtime.stage import load_stages
 

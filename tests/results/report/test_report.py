@@ -44,7 +44,7 @@ def report(project, tiny, monkeypatch):
             numbers = (int(re.search(r"\d+", prompts["auto"].message)[0]) for prompts in asked)
             return [{mode: record(n, mode) for mode in prompts} for n, prompts in zip(numbers, asked, strict=True)]
 
-        monkeypatch.setattr("ton_pipeline.stages.predictions.run.complete", complete)
+        monkeypatch.setattr("ton_pipeline.stages.predictions_run.complete", complete)
         save_pictures(project.root / "data", TEST + VALIDATION + 2)
         splits = ["test"] * TEST + ["validation"] * VALIDATION + ["train"] * 2
         rows = [

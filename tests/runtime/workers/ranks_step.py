@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from accelerate import PartialState
 
-from tests.stages.common.test_equals_stock_trl import GROUPS, TUNINGS, grpo_step, sft_step
+from tests.training.test_equals_stock_trl import GROUPS, TUNINGS, grpo_step, sft_step
 from ton_pipeline.project import Project
-from ton_pipeline.stages.common import ranks
+from ton_pipeline.training import ranks
 
 # The second rank gets only groups with no reward spread.
 UNEVEN = [GROUPS[0], GROUPS[2], GROUPS[1], GROUPS[1]]

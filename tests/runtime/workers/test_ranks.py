@@ -18,7 +18,7 @@ from tests.helpers import (
     write_experiment,
 )
 from tests.runtime.workers.ranks_step import steps
-from tests.stages.common.test_equals_stock_trl import assert_same
+from tests.training.test_equals_stock_trl import assert_same
 from ton_pipeline import machine
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.workers.supervisor import launcher

@@ -8,7 +8,7 @@ from ton_pipeline.project import Project
 from ton_pipeline.results.warehouse.query import query
 from ton_pipeline.runtime.inventory import Inventory
 from ton_pipeline.runtime.store.tables import Record
-from ton_pipeline.stages.scores.stage import SCORES
+from ton_pipeline.stages.scores import SCORES
 
 LEAST_WELL_FORMED = 0.5
 """An arm with a smaller share of well-formed replies gets no verdict."""

@@ -4,11 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from ton_pipeline.data.examples import image_path
 from ton_pipeline.project import Project
 from ton_pipeline.results.report.findings import ask
 from ton_pipeline.results.report.pictures import thumbnail
 from ton_pipeline.runtime.store.tables import Record
-from ton_pipeline.stages.dataset.examples import image_path
 
 MOST, PICTURED = 5000, 600
 """How many mistakes a page lists, and how many of those have their images. It then has up to about 15 MB."""

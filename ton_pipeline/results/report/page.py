@@ -8,6 +8,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup, escape
 
+from ton_pipeline.data.examples import image_path
 from ton_pipeline.errors import TonError
 from ton_pipeline.project import Project
 from ton_pipeline.results.publishing import publish
@@ -15,13 +16,12 @@ from ton_pipeline.results.report.advice import advice
 from ton_pipeline.results.report.findings import ask, findings
 from ton_pipeline.results.report.freshness import mark_reports, record_report
 from ton_pipeline.results.report.mistakes import PICTURED, mistakes
-from ton_pipeline.results.report.origin import origin_of
 from ton_pipeline.results.report.pictures import Points, chart, thumbnail
+from ton_pipeline.results.report.provenance import provenance_of
 from ton_pipeline.results.warehouse.query import rows_of
 from ton_pipeline.runtime.inventory import GONE
 from ton_pipeline.runtime.store.files import replacing
 from ton_pipeline.runtime.store.tables import Record
-from ton_pipeline.stages.dataset.examples import image_path
 
 MOST_VALUES = 12
 """A column with more values is left out of the page. `slice_stats` has it."""
@@ -64,7 +64,7 @@ def write_report(project: Project, experiment: str) -> Path:
     page = TEMPLATES.get_template("report.html").render(
         found=found,
         advice=advice(found),
-        origin=origin_of(inventory, found),
+        origin=provenance_of(inventory, found),
         settings=inventory.plan.reports[experiment],
         shared_images=len(rows_of(project, "split_overlap", {"experiment": experiment, "split": found.split})),
         checkpoints=_with_gains(ask(project, "checkpoints", experiment=experiment, arm=found.arm, split=found.split)),

@@ -5,7 +5,7 @@ from duckdb import DuckDBPyConnection
 from ton_pipeline.project import Project
 from ton_pipeline.results.warehouse.loading import insert, load
 from ton_pipeline.runtime.store.tables import literal
-from ton_pipeline.stages.common import live
+from ton_pipeline.training import live
 
 
 def add_unfinished(db: DuckDBPyConnection, project: Project) -> None:

@@ -102,7 +102,7 @@ def _resolve(name: str, content: dict[str, Any], stages: Stages) -> Experiment:
                 )
             arms[arm] = validate(settings_of(stages), keys, f"arms.{arm}")
     for key, named in {"arm": report.arm, "baseline": report.baseline}.items():
-        if named is not None and named not in arms:
+        if isinstance(named, str) and named not in arms:
             raise TonError(f"report.{key}: there is no arm `{named}`. {suggest(named, arms)}")
     return Experiment(name, shared, arms, report.model_copy(update={"arm": report.arm or next(iter(arms))}))
 

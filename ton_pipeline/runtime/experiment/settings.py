@@ -40,7 +40,7 @@ class Report(Section):
     """Mean completion tokens that the dial's threshold may spend. Without it, the threshold follows `margin`."""
     arm: str | None = None
     """The arm that the report judges and `ton export` takes. By default the first."""
-    baseline: str | None = None
+    baseline: str | Literal[False] | None = None
     """The arm that it is judged against. By default itself, forced to think."""
 
 

@@ -50,7 +50,7 @@ def main() -> None:
         except TonError as error:
             pipes.report_custom_message({"error": str(error)})
     else:
-        import_for_good([f"{job.stage.package}.run"])
+        import_for_good(["peft", "trl.trainer.grpo_trainer"] if job.stage.trains else ["peft"])
         work(variables)
     if _is_first():
         pipes.close()

@@ -1,0 +1,212 @@
+import json
+import random
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import example, model_source
+from tests.tiny_models import FAMILIES
+from ton_pipeline.answers.prompts import think_prompt
+from ton_pipeline.engines.factory import local_engine
+from ton_pipeline.models.plain import GenerateEngine, PlainModel
+from ton_pipeline.packed import decoding, kv_cache, varlen
+from ton_pipeline.packed.backends.cpu import adapters, drafts, lean_layers
+from ton_pipeline.packed.sequences import Request
+from ton_pipeline.stages.predictions import PredictionsParams
+from ton_pipeline.stages.predictions_keys import Evaluate
+from ton_pipeline.training.settings import Tuning
+from ton_pipeline.training.weights import trainable_model
+
+
+def prompts(source, folder):
+    examples = [
+        example(folder, 0),
+        example(folder, 0, "How many of them are red?"),
+        example(folder, 1, size=(112, 56)),
+        example(folder, 2, "Which?", size=(56, 112), images=2),
+    ]
+    return [source.prompter.prompt(each, think_prompt) for each in examples]
+
+
+def with_generation_config(folder, copy, **fields):
+    file = shutil.copytree(folder, copy) / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+    return copy
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_equals_transformers_generate_in_every_mode(project, tiny, family, as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(kv_cache, "FEWEST_ROWS", 2)
+    monkeypatch.setattr(kv_cache, "FIRST_COLUMNS", 4)  # so that the cache must grow
+    source = model_source(project, tiny(family))
+    forcing = source.prompter.forcing
+    short = source.prompter.target("3")  # ends early, so that rows move
+    modes = [(short, ()), ((), ()), (forcing.opening, forcing.blank), (forcing.skip, ())]
+    requests = [Request(prompt, 0, *mode) for prompt in prompts(source, project.root) for mode in modes]
+    engine = local_engine(source)
+    if as_on_a_gpu:
+        engine.model.work_as_on_a_gpu(varlen.one_by_one)
+    ours = engine.generate(requests, 32, 0)
+    plain = GenerateEngine(source.load(), source.prompter).generate(requests, 32, 0)
+    assert len({generation.ids for generation in plain}) > 8
+    assert [(g.ids, g.truncated) for g in ours] == [(g.ids, g.truncated) for g in plain]
+    for mine, theirs in zip(ours, plain, strict=True):
+        assert mine.forced_log_probs == pytest.approx(theirs.forced_log_probs, abs=1e-4)
+
+
+@pytest.mark.parametrize("merging_steps", [1, 100])
+def test_an_adapter_is_followed_as_it_trains(project, tiny, monkeypatch, merging_steps):
+    monkeypatch.setattr(lean_layers, "MERGING_STEPS", merging_steps)
+    source = model_source(project, tiny("qwen2"))
+    model = trainable_model(source, "base", Tuning(rank=2), 0)
+    packed, prompt = source.packed(model), source.prompter.prompt(example(project.root, 0, images=0), think_prompt)
+    engine, ids = decoding.PackedDecoder(packed), source.prompter.target("One, two.")
+    for _ in range(2):
+        for name, weight in model.named_parameters():
+            weight.data += 0.1 * torch.randn_like(weight) * ("lora" in name)
+        (decoded,) = engine.generate([Request(prompt, forced=ids)], 32, 0)
+        assert decoded.forced_log_probs == pytest.approx(packed.log_probs(model, [(prompt, ids)])[0].tolist(), abs=1e-4)
+
+
+def test_in_bfloat16_only_long_rollouts_merge_their_adapter(project, tiny, monkeypatch):
+    source, merges, merged = model_source(project, tiny("qwen2")), [], adapters.merge
+    monkeypatch.setattr(adapters, "merge", lambda *given: merges.append(1) or merged(*given))
+    packed = source.packed(trainable_model(source, "base", Tuning(rank=2), 0).bfloat16())
+    prompt = source.prompter.prompt(example(project.root, 0, images=0), think_prompt)
+
+    def merges_in(engine, text):
+        merges.clear()
+        engine.generate([Request(prompt, forced=source.prompter.target(text))], 999, 0)
+        return bool(merges)
+
+    long, rollouts = "".join(random.Random(0).choices("abcdefgh", k=99)), decoding.PackedDecoder(packed, drafting=True)
+    assert not merges_in(decoding.PackedDecoder(packed), long)
+    assert [merges_in(rollouts, text) for text in (long, "a", "a")] == [True, True, False]  # by the batch before
+
+
+@pytest.mark.parametrize("rollout", [False, True])
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2"])
+def test_a_lean_step_in_bfloat16_is_as_near_to_float32_as_a_plain_pass(project, tiny, family, rollout):
+    source = model_source(project, tiny(family))
+    model, ids = trainable_model(source, "base", Tuning(rank=2), 0), source.prompter.target("One, two, three. " * 4)
+    for name, weight in model.named_parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * ("lora" in name or "bias" in name or "norm" in name)
+        weight.data = weight.data.bfloat16().float()
+    prompt = source.prompter.prompt(example(project.root, 0, images=int(source.prompter.sees)), think_prompt)
+    with torch.no_grad():
+        (exact,) = PlainModel(model, source.prompter).log_probs(model, [(prompt, ids)])
+        for name, weight in model.named_parameters():
+            weight.data = weight.data if "lora" in name else weight.data.bfloat16()
+        with torch.autocast("cpu"):
+            (plain,) = PlainModel(model, source.prompter).log_probs(model, [(prompt, ids)])
+            engine = decoding.PackedDecoder(source.packed(model), drafting=rollout)
+            (ours,) = engine.generate([Request(prompt, forced=ids)], 99, 0)
+    most = 1.5 if rollout else 1.2  # merging the adapter rounds each weight once more
+    assert (torch.tensor(ours.forced_log_probs) - exact).abs().mean() < most * (plain - exact).abs().mean()
+
+
+@pytest.mark.parametrize("temperature", [0, 0.3])
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2"])
+def test_drafts_save_steps_and_change_no_completion(project, tiny, monkeypatch, family, temperature):
+    monkeypatch.setattr(kv_cache, "FIRST_COLUMNS", 4)
+    source, rejected, advance = model_source(project, tiny(family)), [], kv_cache.KvCache.advance
+    monkeypatch.setattr(kv_cache.KvCache, "advance", lambda *given: rejected.append(given[2]) or advance(*given))
+    plain, images = local_engine(source), int(source.prompter.sees)
+    drafting = decoding.PackedDecoder(plain.model, drafting=True)
+    asked = [example(project.root, 0, question, images=images) for question in ("Which?", "How many are red?")]
+    asked, steps = [source.prompter.prompt(each, think_prompt) for each in asked], Counter()
+    for seed, texts in enumerate([("I count 1, so 1.", "I count 22"), ("I count 1, so 3.", "I count 22, so 1.")] * 2):
+        requests = [Request(p, seed, tuple(source.prompter.encode(text))) for p in asked for text in texts]
+        results = []
+        for engine in (plain, drafting):
+            rejected.clear()
+            results.append(engine.generate(requests, 23, temperature))
+            steps[engine] += len(rejected)
+        for theirs, mine in zip(*results, strict=True):
+            assert (mine.ids, mine.truncated) == (theirs.ids, theirs.truncated)
+            assert mine.forced_log_probs == pytest.approx(theirs.forced_log_probs, abs=1e-4)
+    assert any(len(set(counts)) > 1 for counts in rejected)
+    assert steps[drafting] < 0.8 * steps[plain]
+
+
+def test_completions_that_defy_guessing_get_no_drafts():
+    drafter, ids, guessed = drafts.Drafter(), [], []
+    for tokens, expected in (([1, 2, 3] * 4, (1, 2, 3, 1, 2)), (range(10, 16), ())):
+        for token in tokens:
+            ids.append(token)
+            guessed.append(drafter.learn(ids))
+        assert drafter.drafts([(ids, guessed)]) == [expected]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_completions_do_not_depend_on_the_batch(project, tiny, family, temperature):
+    source = model_source(project, tiny(family))
+    engine = local_engine(source)
+    requests = [Request(prompt, seed) for prompt in prompts(source, project.root) for seed in range(2)]
+    alone = [engine.generate([request], 12, temperature)[0] for request in requests]
+    assert engine.generate(requests, 12, temperature) == alone
+
+
+def test_samples_follow_the_models_distribution_and_never_an_image_token(project, tiny):
+    source = model_source(project, tiny("qwen2_5_vl"))
+    engine, prompt, image = local_engine(source), prompts(source, project.root)[0], source.prompter.image_id
+    head = engine.model.model.lm_head
+    head.bias = torch.nn.Parameter(torch.zeros(head.out_features).index_fill(0, torch.tensor([image, 7]), 3))
+    tokens = [token for token in range(head.out_features) if token != image]
+    with torch.no_grad():
+        expected = torch.cat(engine.model.log_probs(engine.model.model, [(prompt, (t,)) for t in tokens], 0.7)).softmax(
+            0
+        )
+    counts = Counter(g.ids[0] for g in engine.generate([Request(prompt, seed) for seed in range(4000)], 1, 0.7))
+    assert image not in counts
+    assert expected.max() > 0.1
+    assert torch.tensor([counts[token] / 4000 for token in tokens]) == pytest.approx(expected, abs=0.025)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "llava"])
+def test_a_models_own_generation_config_changes_nothing(project, tiny, family):
+    fields = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "do_sample": True, "top_k": 1, "temperature": 1e-6}
+    results = []
+    for folder in (tiny(family), with_generation_config(tiny(family), project.root / "copy", **fields)):
+        source = model_source(project, folder)
+        engine, prompt = local_engine(source), prompts(source, project.root)[0]
+        sampled = engine.generate([Request(prompt, seed) for seed in range(8)], 8, 1.0)
+        assert len({generation.ids for generation in sampled}) == 8
+        results.append((engine.generate([Request(prompt)], 64, 0), sampled))
+    assert results[0] == results[1]
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=20))
+def test_arranged_rows_never_overwrite_a_row_that_is_read(parents):
+    order = kv_cache.arrange(parents)
+    arranged = [parents[child] for child in order]
+    assert sorted(order) == list(range(len(parents)))
+    assert not {row for row, parent in enumerate(arranged) if row != parent} & set(arranged)
+
+
+def test_smolvlm_below_its_full_image_size_is_kept_from_vllm(project, tiny):
+    source, events = model_source(project, tiny("smolvlm")), []
+    source.prompter.config.vision_config.image_size = 512
+    source.params = PredictionsParams(**dict(source.params) | {"prompt": {}}, evaluate=Evaluate(engine="vllm"))
+    source.warn = events.append
+    assert source.engine == "transformers"
+    assert "full size only" in events[0]
+
+
+def test_a_batch_is_split_to_fit_the_free_memory(project, tiny, monkeypatch):
+    source = model_source(project, tiny("qwen2_5_vl"))
+    asked, sizes = prompts(source, project.root), []
+    requests = [Request(prompt, seed) for seed in range(2) for prompt in asked]
+    engine, start = local_engine(source), decoding.KvCache
+    whole = engine.generate(requests, 12, 1)
+    row = 2 * 2 * 16 * 4 * (max(len(prompt.ids) for prompt in asked) + 12)  # sides, layers, key width, bytes, tokens
+    monkeypatch.setattr(decoding, "free_bytes", lambda device: 5 * row / decoding.CACHE_SHARE)
+    monkeypatch.setattr(decoding, "KvCache", lambda prefill, rows: sizes.append(rows) or start(prefill, rows))
+    assert engine.generate(requests, 12, 1) == whole
+    assert sizes == [4, 4]

@@ -1,0 +1,53 @@
+"""Each newer family, and one without a fast path, from a table through the routed objective to an export."""
+
+import re
+
+import pytest
+from PIL import Image
+
+from tests.helpers import artifact, run, sql, tiny_experiment, write_csv, write_experiment
+from tests.tiny_models import NEWER_FAMILIES
+from ton_pipeline import Model
+from ton_pipeline.cli.export import export_arm
+from ton_pipeline.data.examples import image_path
+
+IN_CI = ("qwen3_5", "llava")
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(each, marks=() if each in IN_CI else pytest.mark.slow) for each in (*NEWER_FAMILIES, "llava")],
+)
+def test_the_export_answers_as_it_was_evaluated(project, tiny, family):
+    experiment = tiny_experiment(project, tiny(family), choice={}, prompt={"system": "Be {{ brief }}."})
+    experiment["prompt"] = {} if family == "llava" else experiment["prompt"]
+    sees = family not in ("qwen3", "gemma3_text")
+    rows = [(f"{n}.png", f"Is {n} one?", 1, "Ones.", "train" if n < 4 else "test") for n in range(6)]
+    write_csv(
+        project.root / "data/t.csv",
+        [r[not sees :] for r in [("image", "question", "answer", "thought", "split"), *rows]],
+    )
+    experiment["sft"] |= {"steps": 8, "learning_rate": 0.01}
+    experiment["grpo"] |= {"steps": 1, "generations": 4, "think_price": 0.1, "max_tokens": 40}
+    experiment["evaluate"] |= {"checkpoints": ["grpo"], "max_tokens": 40}
+    write_experiment(project, experiment)
+    run(project)
+    native = family in ("qwen3_5", "qwen3_vl_thinking", "qwen3", "gemma4")
+    assert ("think_block" in artifact(project, "choice").metrics) == native
+    starts = "select mode, bool_and(regexp_matches(completion, '^ ?<think>\\s*</think>')) from rollouts group by all"
+    assert dict(sql(project, starts)) == {"think": False, "skip": True}
+
+    export_arm(project, "exp", folder := project.root / "export", None, None)
+    model, card = Model(folder), {}
+    exec(re.search("```py\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1], card)
+    ask, prompter = card["load"](folder), model._prompter
+    evaluated = sql(
+        project, "select image_hash, question, mode, completion from predictions join examples using (example_id)"
+    )
+    assert len(evaluated) == 6
+    for image, question, mode, completion in evaluated:
+        file = image_path(project, image) if sees else None
+        assert model.ask(file, question, mode).completion == completion
+        if mode == "auto":
+            reply = ask(Image.open(file), question) if sees else ask(question)
+            assert reply == prompter.control.sub("", prompter.block.with_own_tags(completion))

@@ -1,0 +1,158 @@
+"""Whether each stage fits its device, from the model's configuration alone, and which keys would make it fit."""
+
+import functools
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import AutoConfig
+
+from ton_pipeline.capacity.memory import Shape
+from ton_pipeline.capacity.sizing import TEXT_TOKENS, Sizing, usable
+from ton_pipeline.errors import TonError
+from ton_pipeline.models.families import family_of
+from ton_pipeline.project import Project
+from ton_pipeline.runtime.outputs import Outputs
+from ton_pipeline.runtime.params import ModelParams, edited
+from ton_pipeline.runtime.plan import Node
+
+Edits = dict[str, Any]
+"""New values of experiment keys, by their dotted names."""
+
+
+class NoEstimateError(TonError):
+    pass
+
+
+@dataclass(frozen=True)
+class Devices:
+    memory: float
+    """Bytes on each."""
+    count: int
+    gpu: bool = True
+
+
+@dataclass(frozen=True)
+class Estimate:
+    node: Node
+    sizing: Sizing
+    devices: Devices
+
+    @property
+    def parts(self) -> dict[str, float]:
+        return self.sizing.peak(self.sizing.micro_batch(self.devices.memory))
+
+    @property
+    def peak(self) -> float:
+        return sum(self.parts.values())
+
+    @property
+    def fits(self) -> bool:
+        enough = self.sizing.devices <= self.devices.count or not self.devices.gpu
+        return enough and self.peak <= usable(self.devices.memory)
+
+    @property
+    def hopeless(self) -> bool:
+        """It would not fit even with the smallest images and completions, so no data can save it."""
+        small = replace(self.sizing, prompt_tokens=1, image_tokens=1, target_tokens=1)
+        return not replace(self, sizing=small).edited({f"{small.footprint.section}.max_tokens": 1}).fits
+
+    def edited(self, edits: Edits) -> "Estimate":
+        params, placement = edited(self.sizing.params, edits), edited(self.sizing.placement, edits)
+        fewer = round(self.sizing.image_tokens * (1 - params.image.max_pixels / self.sizing.params.image.max_pixels))
+        lengths: Edits = {
+            "image_tokens": self.sizing.image_tokens - fewer,
+            "prompt_tokens": self.sizing.prompt_tokens - fewer,
+        }
+        return replace(self, sizing=replace(self.sizing, params=params, placement=placement, **lengths))
+
+    def problem(self) -> str:
+        """For a stage that does not fit: what it needs, and the fewest and mildest keys that would make it fit."""
+        needs = f"{self.node.asset} needs about {self.peak / 1e9:.1f} GB"
+        room = f"{usable(self.devices.memory) / 1e9:.1f} GB of {self.devices.memory / 1e9:.0f} are usable"
+        if self.sizing.devices > self.devices.count and self.devices.gpu:
+            needs, room = (
+                f"{needs} on each of {self.sizing.devices} GPUs",
+                f"there are {self.devices.count}, where {room}",
+            )
+        keys = ", ".join(f"`{name}: {json.dumps(value).strip(chr(34))}`" for name, value in self._remedy().items())
+        return f"{needs}, and {room}. " + (f"It would fit with {keys}." if keys else "Choose a smaller `model`.")
+
+    def _remedy(self) -> Edits:
+        taken: list[Edits] = []
+        for edits in self._options():
+            taken.append(edits)
+            if self.edited(_joined(taken)).fits:
+                break
+        else:
+            return {}
+        for edits in taken[-2::-1]:
+            if self.edited(_joined(each for each in taken if each is not edits)).fits:
+                taken.remove(edits)
+        return _joined(taken)
+
+    def _options(self) -> Iterator[Edits]:
+        """From those that change no result to those that change it most."""
+        footprint = self.sizing.footprint
+        section, steps, trained = footprint.section, footprint.steps, footprint.trained
+        if steps and trained:
+            yield {steps.micro_batch_key: 1}
+            yield {f"{section}.trl.activation_checkpointing": True}
+            yield {"execution.devices": self.devices.count}
+            if not trained.rank:
+                yield {"execution.strategy": "fsdp"}
+        if self.sizing.params.engine:
+            yield {"vllm.tensor_parallel": self.devices.count}
+            yield {f"{section}.engine": "transformers"}
+        yield {"precision": "bfloat16"}
+        if steps and trained:
+            yield {"tuning.method": "lora"} | ({"tuning.vision": False} if trained.vision else {})
+            yield {"tuning.bits": 4} | ({f"{section}.engine": "transformers"} if self.sizing.params.engine else {})
+        if footprint.max_tokens:
+            yield {f"{section}.max_tokens": footprint.max_tokens // 2}
+        yield {"image.max_pixels": max(4096, self.sizing.params.image.max_pixels // 2)}
+
+
+def _joined(edits: Iterable[Edits]) -> Edits:
+    return {name: value for each in edits for name, value in each.items()}
+
+
+def estimates(project: Project, nodes: Iterable[Node], devices: Devices) -> list[Estimate]:
+    """One for each stage that says what it holds in memory."""
+    sized = (node for node in nodes if node.stage.footprint(node.params))
+    return [Estimate(node, _sizing(project, node, devices), devices) for node in sized]
+
+
+def disk_bytes(found: list[Estimate]) -> float:
+    """Every model, and the checkpoints of as many stages as can run at once. Arms that share a stage store it once."""
+    disks = {each.node.code_version: each.sizing.disk() for each in found}.values()
+    together = max(
+        (each.devices.count // each.sizing.devices for each in found if each.sizing.footprint.steps), default=1
+    )
+    checkpoints = sorted((disk["checkpoints"] for disk in disks), reverse=True)
+    return sum(disk["model"] for disk in disks) + sum(checkpoints[: max(1, together)])
+
+
+def _sizing(project: Project, node: Node, devices: Devices) -> Sizing:
+    """For a prompt with one image of the largest size allowed."""
+    params = Outputs(project).params(node)
+    assert isinstance(params, ModelParams)
+    if params.model_files:
+        config = _config(str(project.path(params.model)), params.model_files, local=True)
+    else:
+        config = _config(params.model, params.commit or params.revision)
+    if (family := family_of(config)) is None:
+        raise NoEstimateError(f"model: there is no estimate for `{config.model_type}` models. Use `ton run --trial`.")
+    image, shape = family.image_tokens(config, params.image.max_pixels), Shape.of(config, family)
+    return Sizing(node.stage, params, node.placement, shape, devices.gpu, image + TEXT_TOKENS, image)
+
+
+@functools.cache
+def _config(name: str, version: str | None, *, local: bool = False) -> Any:
+    try:
+        return AutoConfig.from_pretrained(name, revision=None if local else version, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise NoEstimateError(
+            f"model: the configuration of `{name}` does not load. {str(error).splitlines()[0]}"
+        ) from error

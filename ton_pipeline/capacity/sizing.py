@@ -1,0 +1,178 @@
+"""The memory that a stage needs on each device, and the sizes that follow from it. All sizes are in bytes."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+
+from ton_pipeline.capacity import memory
+from ton_pipeline.capacity.memory import MicroBatch, Parts, Shape, Training
+from ton_pipeline.models.loading import ModelSource
+from ton_pipeline.packed.sequences import Prompt
+from ton_pipeline.runtime.experiment.placement import Placement
+from ton_pipeline.runtime.footprint import Footprint
+from ton_pipeline.runtime.job import Job
+from ton_pipeline.runtime.params import ModelParams
+from ton_pipeline.runtime.stage import Stage
+
+TEXT_TOKENS, THOUGHT_TOKENS = 128, 256
+"""Without the data at hand: the length of a prompt's text, and of a supplied thought."""
+CONTEXT, FRAGMENTATION = 1e9, 0.04
+"""What a card loses beside its tensors: a process's CUDA context, and a share that the allocator cannot use."""
+VLLM_WORKSPACE = 1.5e9
+"""vLLM's own activations and CUDA graphs."""
+ENOUGH_TOKENS = 16384
+"""A larger micro-batch is no faster."""
+
+
+def usable(card: float) -> float:
+    return card * (1 - FRAGMENTATION) - CONTEXT
+
+
+def card_bytes() -> int | None:
+    """The memory of this process's GPU, if it has one."""
+    return torch.cuda.mem_get_info()[1] if torch.cuda.is_available() else None
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """One stage of one arm, with its longest prompt."""
+
+    stage: Stage[Any]
+    params: ModelParams
+    placement: Placement
+    shape: Shape
+    on_gpu: bool
+    prompt_tokens: int
+    image_tokens: int
+    target_tokens: int = THOUGHT_TOKENS
+
+    @classmethod
+    def on_this_gpu(cls, job: Job[ModelParams], source: ModelSource, prompts: list[Prompt], target: int = 0) -> Self:
+        """For a stage that is running, and knows its data."""
+        prompter = source.prompter
+        assert prompter.family
+        longest = max(len(prompt.ids) for prompt in prompts)
+        image = max(prompt.ids.count(prompter.image_id) for prompt in prompts)
+        shape = Shape.of(prompter.config, prompter.family)
+        return cls(job.stage, job.params, job.placement, shape, True, longest, image, target)
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        footprint = self.stage.footprint(self.params)
+        assert footprint
+        return footprint
+
+    @property
+    def devices(self) -> int:
+        if self.footprint.steps:
+            return self.placement.execution.devices
+        return self.placement.vllm.tensor_parallel if self.params.engine == "vllm" else 1
+
+    def peak(self, micro_batch: int) -> Parts:
+        """For an engine on a GPU it is the least that it needs: its cache takes what else is free."""
+        if self.footprint.probed:
+            return self._probing
+        rearranges = not self.on_gpu and self.params.engine in (None, "transformers")  # see `modeling/projection.py`
+        copy = {"rearranged_weights": self.shape.layer_parameters * self._width} if rearranges else {}
+        return self._peak(micro_batch) | copy
+
+    def _peak(self, micro_batch: int) -> Parts:
+        if not self.footprint.steps:
+            return self._engine(loaded=False)
+        step = memory.training_step(self.shape, self._training, self._batch(micro_batch))
+        if self.params.engine is None:
+            return step
+        if self.params.engine == "vllm":  # asleep, it keeps its context
+            step |= {"engine": CONTEXT} if self.on_gpu else self._engine(loaded=False)
+        elif self.params.engine == "transformers" and self._training.sharded:
+            step |= {"engine": self._weights}
+        engine = sum(self._engine(loaded=not self._training.sharded).values())
+        return max(step, self._between_steps | {"engine": engine}, key=lambda parts: sum(parts.values()))
+
+    def micro_batch(self, card: float) -> int:
+        """The experiment's, or where it names none and the device is a GPU, the largest that leaves a fifth free."""
+        if not (steps := self.footprint.steps):
+            return 1
+        share = self.footprint.prompts // self.placement.execution.devices
+        sizes = [size for size in range(1, share + 1) if share % size == 0]
+        if not self.on_gpu or not steps.fit_micro_batch:
+            return max((size for size in sizes if size <= steps.micro_batch), default=1)
+        roomy = (size for size in sizes if self._batch(size).tokens <= ENOUGH_TOKENS)
+        tensors = {size: memory.training_step(self.shape, self._training, self._batch(size)) for size in roomy}
+        return max((size for size, parts in tensors.items() if sum(parts.values()) <= 0.8 * usable(card)), default=1)
+
+    def vllm_share(self, card: float) -> float:
+        """What the trainer leaves of a card between its steps. It starts with the whole model, sharded or not."""
+        held = max(sum(self._between_steps.values()), self._weights)
+        return round(min(0.9, max(0.05, (usable(card) - CONTEXT - held) / card)), 3)
+
+    def disk(self) -> Parts:
+        """A new checkpoint is written before the old one is removed. Both go when the stage ends."""
+        if not (trained := self.footprint.trained):
+            return {"model": 0, "checkpoints": 0}
+        model = 4 * trained.rank * self.shape.lora_parameters if trained.rank else self._weights
+        if not self.footprint.steps:
+            return {"model": model, "checkpoints": 0}
+        whole = replace(self._training, sharded=False)
+        weights = whole.trained(self.shape) * (4 if whole.rank else whole.width)
+        return {"model": model, "checkpoints": 2 * (weights + memory.resident(self.shape, whole)["optimizer"])}
+
+    @property
+    def _width(self) -> int:
+        return 2 if self.params.precision == "bfloat16" else 4
+
+    @property
+    def _weights(self) -> float:
+        return self.shape.parameters * self._width
+
+    @property
+    def _training(self) -> Training:
+        trained, steps, execution = self.footprint.trained, self.footprint.steps, self.placement.execution
+        assert trained and steps
+        return Training(
+            self._width,
+            rank=trained.rank,
+            vision=trained.vision,
+            reference=steps.reference,
+            checkpointing=self.on_gpu if steps.checkpointing is None else steps.checkpointing,
+            devices=execution.devices,
+            sharded=execution.strategy == "fsdp" and execution.devices > 1,
+            fused=self.on_gpu,
+            four_bit=trained.four_bit,
+        )
+
+    @property
+    def _probing(self) -> Parts:
+        """A prefill of a few prompts, the probe's features, and the hidden states that shape the gate."""
+        text, footprint = self.shape.text, self.footprint
+        features = 2 * self._width * footprint.probed * (text.layers - text.layers // 2) * text.queries
+        states = 24 * text.hidden * 48 * (self.prompt_tokens - self.image_tokens + THOUGHT_TOKENS)
+        activations = text.working(footprint.prompts * (self.prompt_tokens + THOUGHT_TOKENS), self._width)
+        return {"weights": self._weights, "activations": max(activations, states), "probe": features}
+
+    @property
+    def _between_steps(self) -> Parts:
+        training = self._training
+        buckets = training.trained(self.shape) * (4 if training.rank else training.width)
+        kept = {"communication": buckets} if training.devices > 1 and not training.sharded else {}
+        return memory.resident(self.shape, training) | kept
+
+    def _batch(self, prompts: int) -> MicroBatch:
+        """Every thought is taken to reach its limit."""
+        lengths = self.footprint.completions or (self.target_tokens,)
+        return MicroBatch(prompts, self.prompt_tokens, self.image_tokens, lengths)
+
+    def _engine(self, *, loaded: bool) -> Parts:
+        """`loaded` says that the trainer's weights are there for the embedded engine to use."""
+        if self.params.engine == "server":
+            return {}
+        if self.params.engine == "vllm":
+            shared = {"vllm_weights": self._weights, "kv_cache": self.shape.cache(self._batch(1).tokens, self._width)}
+            own = VLLM_WORKSPACE + (CONTEXT if self.footprint.steps else 0)
+            return {name: size / self.placement.vllm.tensor_parallel for name, size in shared.items()} | {
+                "workspace": own
+            }
+        batch = self._batch(1 if self.on_gpu else self.footprint.prompts)
+        return ({} if loaded else {"weights": self._weights}) | memory.decoding(self.shape, self._width, batch)

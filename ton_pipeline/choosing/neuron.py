@@ -1,0 +1,152 @@
+"""Writes the choice into one neuron of a model's last MLP, so that plain greedy decoding follows it.
+
+A neuron adds act(g·x) (u·x) d to the hidden state, where x is the MLP's input. The layer's least used one is replaced:
+
+    g opens at the deciding position and nowhere else,
+    u gives the change of margin that a prompt needs, and
+    d raises the logit of a skip's first token, and keeps the order of those that may start a thought.
+
+No later layer reads the result, so thoughts and answers stay as they were measured. A margin is the logit of a skip's
+first token less the highest other logit. Shapes: N prompts, T other positions, H the hidden state, V the vocabulary.
+"""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ton_pipeline.models.last_layer import LastLayer
+from ton_pipeline.runtime.store.files import read_json, write_json
+
+OPEN, SHUT = 16.0, -32.0
+"""The gate's input at the deciding position, and the most that it is elsewhere."""
+GATE_RIDGE, GATE_ROUNDS = 1e-4, 20
+RESCALINGS = 3
+RIDGE = 0.1
+"""Of the fit of u, against the variance of the features."""
+STARTS, CHUNK = 4, 512
+"""How many of each prompt's likeliest tokens keep their order, and how many positions are worked on at once."""
+WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+
+
+class Neuron:
+    @torch.no_grad()
+    def __init__(self, last: LastLayer, skip: int, deciding_NH: Tensor, elsewhere_TH: Tensor) -> None:
+        """`skip` is a skip's first token. The tensors are hidden states before the last MLP."""
+        self._last, self._skip, self._deciding_NH = last, skip, deciding_NH
+        self._head, self._logits = last.head, last.logits
+        mlp, input_NH, input_TH = last.mlp, last.before(deciding_NH), last.before(elsewhere_TH)
+        use_I = sum(
+            (mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)).float().square().sum(0)
+            for x in torch.cat([input_NH, input_TH]).split(CHUNK)
+        )
+        self._index = int((use_I * mlp.down_proj.weight.float().square().sum(0)).argmin())
+        self._before = {name: weight.clone() for name, weight in self._weights().items()}
+        self._weights()["down_proj"].zero_()
+
+        self._gate_H = _gate(input_NH.double(), input_TH.double())
+        self._down_H = self._direction()
+        self._margin_N = self.margins()
+        features_NH = mlp.act_fn(input_NH.double() @ self._gate_H)[:, None] * input_NH / last.divisor(deciding_NH)
+        variance_H = features_NH.var(0) + 1e-6 * features_NH.square().mean()
+        self._whitened_NH = features_NH / (variance_H + 0.01 * variance_H.mean()) / features_NH.shape[1]
+        self._kernel_NN = (self._whitened_NH @ features_NH.T).cpu()
+
+    def follower(self, seen_N: Tensor) -> Callable[[Tensor], Tensor]:
+        """From target margins of the seen prompts to the margins that the other prompts would then get."""
+        smoother = torch.linalg.solve(_ridged(self._kernel_NN[seen_N][:, seen_N]), self._kernel_NN[seen_N][:, ~seen_N])
+        return lambda target: self._margin_N[~seen_N] + (target - self._margin_N[seen_N]) @ smoother
+
+    @torch.no_grad()
+    def write(self, target_N: Tensor) -> None:
+        dual_N = torch.linalg.solve(_ridged(self._kernel_NN), target_N - self._margin_N)
+        up_H, meant_N = dual_N.to(self._whitened_NH) @ self._whitened_NH, self._kernel_NN @ dual_N
+        for weight, value in zip(self._weights().values(), (self._gate_H, up_H, self._down_H), strict=True):
+            weight.copy_(value)
+        # A norm after the MLP shrinks what the neuron writes, and more so the more it writes.
+        for _ in range(RESCALINGS if self._last.after else 0):
+            reached = (self.margins() - self._margin_N) @ meant_N / (meant_N @ meant_N).clamp(min=1e-12)
+            self._weights()["up_proj"].div_(float(reached.clamp(0.5, 2)))
+
+    @torch.no_grad()
+    def margins(self) -> Tensor:
+        parts = []
+        for logits_BV in map(self._logits, self._deciding_NH.split(CHUNK)):
+            skip_B = logits_BV[:, self._skip].clone()
+            logits_BV[:, self._skip] = -torch.inf
+            parts.append(skip_B - logits_BV.amax(-1))
+        return torch.cat(parts).cpu().double()
+
+    @torch.no_grad()
+    def unchanged(self, hidden_TH: Tensor) -> float:
+        """The share of positions whose greedy token is the one that the model had before."""
+        tokens, written = [], {name: weight.clone() for name, weight in self._weights().items()}
+        for state in (self._before, written):
+            for name, weight in self._weights().items():
+                weight.copy_(state[name])
+            tokens.append(torch.cat([self._logits(part).argmax(-1) for part in hidden_TH.split(CHUNK)]))
+        return float((tokens[0] == tokens[1]).double().mean())
+
+    def extend_adapter(self, model: Any, before: Path, folder: Path) -> None:
+        """Copies the adapter that was merged into the model, with one more rank, which holds the neuron's change."""
+        shutil.copytree(before, folder)
+        weights, config = load_file(folder / WEIGHTS), read_json(folder / CONFIG)
+        scale, rank = config["lora_alpha"] / config["r"], config["r"] + 1
+        changes = {
+            name: (weight.float() - self._before[name]).cpu() / scale for name, weight in self._weights().items()
+        }
+        mlp = next(name for name, module in model.named_modules() if module is self._last.mlp)
+        for key, weight in weights.items():
+            is_a = "lora_A" in key
+            added = weight.new_zeros(weight.shape[is_a])
+            for name in (name for name in changes if f".{mlp}.{name}." in key):
+                if is_a == (name == "down_proj"):
+                    added[self._index] = 1
+                else:
+                    added.copy_(changes[name])
+            weights[key] = torch.cat([weight, added[None]]) if is_a else torch.cat([weight, added[:, None]], dim=1)
+        save_file(weights, folder / WEIGHTS, {"format": "pt"})
+        write_json(folder / CONFIG, config | {"r": rank, "lora_alpha": round(scale * rank)})
+
+    def _weights(self) -> dict[str, Tensor]:
+        """Views of g, u and d."""
+        mlp, index = self._last.mlp, self._index
+        rows = {name: getattr(mlp, name).weight[index] for name in ("gate_proj", "up_proj")}
+        return rows | {"down_proj": mlp.down_proj.weight[:, index]}
+
+    def _direction(self) -> Tensor:
+        """The d that adds 1 to the skip's logit, 0 to those of likely tokens, and as little as it can to all others."""
+        scale_H = self._last.scale(torch.ones_like(self._deciding_NH[0]))
+        likely = [self._logits(part).topk(STARTS).indices for part in self._deciding_NH.split(CHUNK)]
+        tokens, counts = torch.cat(likely).unique(return_counts=True)
+        kept = [token for token in tokens[counts.argsort(descending=True, stable=True)].tolist() if token != self._skip]
+        fixed_CH = self._head.weight[[self._skip, *kept[: len(scale_H) // 4]]].double() * scale_H
+        moment_HH = sum(rows.float().T @ rows.float() for rows in self._head.weight.split(8 * CHUNK))
+        ridge = 1 if self._last.after else 1e-6  # a long d would crowd the other neurons out of a norm after the MLP
+        free_HC = torch.linalg.solve(_ridged(scale_H[:, None] * moment_HH * scale_H, ridge, relative=True), fixed_CH.T)
+        direction_H: Tensor = free_HC @ torch.linalg.pinv(fixed_CH @ free_HC, hermitian=True)[:, 0]
+        return direction_H
+
+
+def _gate(open_NH: Tensor, shut_TH: Tensor) -> Tensor:
+    """Minimises mean (g·x - OPEN)² at the decisions + mean max(0, g·x - SHUT)² elsewhere, by Newton's method."""
+    weight = 100 / len(shut_TH)  # one position that is not shut spoils a completion
+    moment_HH, pull_H = open_NH.T @ open_NH / len(open_NH), OPEN * open_NH.mean(0)
+    moment_HH += GATE_RIDGE * len(moment_HH) ** 0.5 * (shut_TH.square().mean(0) + open_NH.square().mean(0)).diag()
+    active_T = torch.ones_like(shut_TH[:, 0], dtype=torch.bool)
+    for _ in range(GATE_ROUNDS):
+        active_SH = shut_TH[active_T]
+        system_HH = moment_HH + weight * active_SH.T @ active_SH
+        gate_H: Tensor = torch.linalg.solve(system_HH, pull_H + weight * SHUT * active_SH.sum(0))
+        if torch.equal(active_T, active_T := shut_TH @ gate_H > SHUT):
+            break
+    return gate_H
+
+
+def _ridged(square: Tensor, ridge: float = RIDGE, *, relative: bool = False) -> Tensor:
+    size = square.diag().mean() if relative else 1
+    return square + ridge * size * torch.eye(len(square), dtype=square.dtype, device=square.device)

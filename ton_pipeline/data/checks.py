@@ -1,0 +1,102 @@
+"""Brings a row's text into its final form, and says why a row cannot become an example."""
+
+import re
+
+from ton_pipeline.answers.accepted import accepted
+from ton_pipeline.answers.completion import TAG
+from ton_pipeline.answers.points import read_point
+from ton_pipeline.answers.scoring import LISTING, Scorer
+from ton_pipeline.data.records.golds import kind_of
+from ton_pipeline.data.records.options import Readings, offer
+from ton_pipeline.data.rows import BadRecordError, Row
+from ton_pipeline.data.settings import Source
+
+MAX_QUESTION = 20_000
+MAX_THOUGHT = 50_000
+MAX_ANSWER = 2_000
+MAX_IMAGES = 8
+_MARKER = re.compile(r"[ \t]*<image>\s*")
+_OTHER_MARKERS = re.compile(
+    r"<\|vision_start\|><\|image_pad\|><\|vision_end\|>|<\|image\|>|<(?:Image|IMAGE|ImageHere)>"
+)
+_NUMBERED = re.compile(r"<\|?(?:image|img)[ _]?(\d{1,2})\|?>", re.IGNORECASE)
+_APART = re.compile(
+    rf"(?:^|(?<=[.?!:。？]))(?:[ \t]*{_NUMBERED.pattern})+(?:[ \t]*\n|[ \t]*$|[ \t]*(?=(?-i:[A-Z])|wh|how))",
+    re.I | re.M,
+)
+_ERROR_VALUE = re.compile(r"#N/?[ADV]|#[¡¿]?[A-Z/0]{3,12}[!?]|#GETTING_DATA|#{4,}|Err:\d{3}")
+_EXAMPLES = {"point": " Write `[x, y]` or `[x1, y1, x2, y2]`.", "action": ' Write, say, {"action": "home"}.'}
+
+
+def prepare(row: Row, source: Source) -> Readings | None:
+    """Trims the text, takes out image markers, letters the options and sets the kind, or sets the row's problem."""
+    try:
+        if not row.problem:
+            _trim(row)
+            readings = offer(row, getattr(source, "option_answers", None)) if row.options else None
+            row.kind = row.kind or source.kind
+            row.kind = kind_of(row) if row.kind == "auto" else row.kind
+            return readings
+    except BadRecordError as error:
+        row.problem = str(error)
+    return None
+
+
+def mismatch(row: Row, scorer: Scorer) -> str | None:
+    """A gold that does not match itself would be right for no reply. A point is checked once its image is read."""
+    assert row.kind
+    for answer in accepted(row.answer) if row.kind in LISTING else [row.answer]:
+        if not (read_point(answer) if row.kind == "point" else scorer.match(row.kind, answer, answer).correct):
+            return f"the answer does not match itself as `{row.kind}`: {answer[:60]}.{_EXAMPLES.get(row.kind, '')}"
+    return None
+
+
+def _trim(row: Row) -> None:
+    trim_question(row)
+    _check_text(row, "thought", row.thought or "", MAX_THOUGHT)
+    _check_text(row, "answer", row.answer, MAX_ANSWER)
+    row.answer, row.thought = row.answer.strip(), (row.thought or "").replace("\r\n", "\n").strip() or None
+    if not row.answer:
+        raise BadRecordError("the answer is empty")
+    if tag := TAG.search(row.answer) or TAG.search(row.thought or ""):
+        raise BadRecordError(f"the answer or thought holds the tag {tag[0]}")
+
+
+def trim_question(row: Row) -> None:
+    """Checks the images and the question, and takes the image markers out of it."""
+    _check_text(row, "question", "".join([row.question, *(row.options or [])]), MAX_QUESTION)
+    if len(row.images) > MAX_IMAGES:
+        raise BadRecordError(f"the row has {len(row.images)} images, over the limit of {MAX_IMAGES}")
+    question, others = _OTHER_MARKERS.subn("<image>", row.question.replace("\r\n", "\n"))
+    row.note(*["markers"] * others)
+    question, markers = _MARKER.subn(" ", question)
+    if markers and markers != len(row.images):
+        raise BadRecordError(f"the question has {markers} <image> markers for {len(row.images)} images")
+    row.question = _in_words(row, question, apart=True).strip()
+    row.options = row.options and [_in_words(row, option) for option in row.options]
+    if not row.question:
+        raise BadRecordError("the question is empty")
+
+
+def _check_text(row: Row, name: str, text: str, limit: int) -> None:
+    if len(text) > limit:
+        raise BadRecordError(f"the {name} has {len(text):,} characters, over the limit of {limit:,}")
+    if re.search(r"[\ud800-\udfff]", text):
+        raise BadRecordError(f"the {name} holds half of a Unicode surrogate pair")
+    if _ERROR_VALUE.fullmatch(text.strip()) or (name == "question" and text.strip() in ('"', "''", "〃")):
+        row.note("unusable")
+        raise BadRecordError(f"the {name} is a spreadsheet's error value or a ditto mark: {text.strip()}")
+
+
+def _in_words(row: Row, text: str, *, apart: bool = False) -> str:
+    """A marker such as `<image 2>` goes where it stands apart, and inside a sentence it is put into words."""
+    if not (numbers := [int(number) for number in _NUMBERED.findall(text)]):
+        return text
+    row.note("markers")
+    first = int(min(numbers) > 0)
+    if len(row.images) != 1 and max(numbers) - first >= len(row.images):
+        raise BadRecordError(f"the question refers to image {max(numbers)}, and the row has {len(row.images)}")
+    if apart:
+        text = _APART.sub(lambda found: " " if found.start() and text[found.start() - 1] != "\n" else "", text)
+    single = len(row.images) == 1 and len(set(numbers)) == 1 and apart
+    return _NUMBERED.sub(lambda found: "the image" if single else f"image {int(found[1]) + 1 - first}", text)

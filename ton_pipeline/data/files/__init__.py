@@ -1,0 +1,1 @@
+"""Readers of files: CSV, Excel, JSON and Parquet tables, and folders."""

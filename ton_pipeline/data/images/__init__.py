@@ -1,0 +1,1 @@
+"""Normalises and stores images, finds copies of them, and converts boxes."""

@@ -1,0 +1,1 @@
+"""Turns a table's records into rows: columns, conversations, golds and options."""

@@ -1,0 +1,87 @@
+"""Greedy completions of a checkpoint in each mode, kept in shards."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ton_pipeline.answers.completion import thought_so_far
+from ton_pipeline.engines.factory import RequestLimits, open_engine
+from ton_pipeline.hashing import digest
+from ton_pipeline.models.loading import ModelSource
+from ton_pipeline.models.prompter import Prompter
+from ton_pipeline.packed.sequences import Engine, Prompt, Request
+from ton_pipeline.runtime.job import Job
+from ton_pipeline.runtime.params import ModelParams
+from ton_pipeline.runtime.store.tables import Record
+from ton_pipeline.runtime.workers.shards import Compute, in_shards
+from ton_pipeline.stages.inputs import model_of
+
+REMOTE_SHARD = 256
+Prompts = dict[str, Prompt]
+"""An example's prompt in each mode."""
+
+
+def prompt_key(prompt: Prompt) -> str:
+    """A hash of all that the model is given. A stored image is named by its pixels."""
+    return digest([image.stem for image in prompt.images], prompt.text, prompt.frame)
+
+
+def predict(
+    engine: Engine, prompter: Prompter, batch: Sequence[Prompts], max_tokens: int, *, untrained: bool = False
+) -> list[dict[str, Record]]:
+    """Every mode of every example in one call, so that they share what they can.
+
+    An `untrained` model answers as its users know it, so its mode `auto` starts with what its template would write.
+    """
+    prefill = prompter.encode(prompter.block.prefill) if untrained else ()
+    forcing = prompter.forcing
+    requests = {}
+    for index, prompts in enumerate(batch):
+        for mode, prompt in prompts.items():
+            requests[index, mode] = Request(prompt, 0, *((prefill, ()) if mode == "auto" else forcing.steer(mode)))
+            if mode != "direct":  # the forced skip gives `p_skip`, whether or not it is a mode to keep
+                requests.setdefault((index, "skip"), Request(prompt, 0, forcing.skip))
+    generations = dict(zip(requests, engine.generate(list(requests.values()), max_tokens, 0), strict=True))
+
+    def record(index: int, mode: str, prompt: Prompt) -> Record:
+        generation, p_skip = generations[index, mode], None
+        if mode != "direct" and max_tokens >= forcing.decision.stop:
+            p_skip = forcing.p_skip(generations[index, "skip"].forced_log_probs)
+        text = prompter.decode(generation.ids)
+        return {
+            "completion": text,
+            "truncated": generation.truncated,
+            "prompt_tokens": len(prompt.ids),
+            "completion_tokens": len(generation.ids),
+            "thought_tokens": len(prompter.encode(thought_so_far(text))),
+            "p_skip": p_skip,
+            "frame": list(prompt.frame),
+        }
+
+    return [{mode: record(i, mode, prompt) for mode, prompt in prompts.items()} for i, prompts in enumerate(batch)]
+
+
+def complete(
+    job: Job[ModelParams],
+    source: ModelSource,
+    checkpoint: str,
+    asked: Sequence[Prompts],
+    max_tokens: int,
+    batch_size: int,
+) -> list[dict[str, Record]]:
+    """`predict` on the job's engine. Shards are keyed by the weights, so arms that share a checkpoint share them."""
+    keys = [digest({mode: prompt_key(prompt) for mode, prompt in prompts.items()}) for prompts in asked]
+    limits = RequestLimits.of((prompt for prompts in asked for prompt in prompts.values()), max_tokens)
+    identity = digest(source.identity(checkpoint), source.engine, max_tokens, job.params.version)
+    size = batch_size if source.engine == "transformers" else REMOTE_SHARD
+    start = functools.partial(_predictor, checkpoint=checkpoint, limits=limits, max_tokens=max_tokens)
+    folder, tasks = job.project.cache / "predictions" / identity, dict(zip(keys, asked, strict=True))
+    results = in_shards(job, checkpoint, folder, tasks, start, size)
+    return [results[key] for key in keys]
+
+
+@contextmanager
+def _predictor(job: Job[ModelParams], checkpoint: str, limits: RequestLimits, max_tokens: int) -> Iterator[Compute]:
+    source = model_of(job.quiet())
+    with open_engine(source, job.placement, checkpoint, limits) as engine:
+        yield lambda batch: predict(engine, source.prompter, batch, max_tokens, untrained=checkpoint == "base")

@@ -1,0 +1,138 @@
+"""Starts the engine that a stage asks for."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from ton_pipeline.engines.server import ServerEngine
+from ton_pipeline.engines.vllm_offline import VllmEngine
+from ton_pipeline.models.families import ADAPTED
+from ton_pipeline.models.loading import ModelSource, is_adapter
+from ton_pipeline.models.plain import GenerateEngine
+from ton_pipeline.packed.decoding import PackedDecoder
+from ton_pipeline.packed.sequences import Engine, Prompt
+from ton_pipeline.runtime.experiment.placement import Placement, Vllm
+from ton_pipeline.runtime.store.files import read_json
+
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""Those that vLLM can reserve room for."""
+
+
+@dataclass(frozen=True)
+class RequestLimits:
+    """The most tokens and images of a request. vLLM reserves memory by them."""
+
+    tokens: int
+    images: int
+
+    @classmethod
+    def of(cls, prompts: Iterable[Prompt], max_tokens: int) -> Self:
+        tokens, images = zip(*((len(prompt.ids), len(prompt.images)) for prompt in prompts), strict=True)
+        return cls(max(tokens) + max(max_tokens, 64), max(images))  # a forced skip is scored whole, whatever the limit
+
+
+def local_engine(source: ModelSource, checkpoint: str = "base") -> Engine:
+    model = source.load(checkpoint).eval().requires_grad_(False)
+    if source.prompter.family is None:
+        return GenerateEngine(model, source.prompter)
+    return PackedDecoder(source.packed(model, checkpoint))
+
+
+def vllm_engine(
+    source: ModelSource,
+    settings: Vllm,
+    weights: Path,
+    limits: RequestLimits,
+    rank: int,
+    *,
+    share_beside_trainer: float | None = None,
+    gpus: list[str] | None = None,
+) -> VllmEngine:
+    """`rank` is that of the adapters to come, or 0."""
+    prompter = source.prompter
+    lora = {"enable_lora": True, "max_lora_rank": next(r for r in LORA_RANKS if r >= rank)} if rank else {}
+    options: dict[str, Any] = {
+        "model": str(weights),
+        "dtype": source.params.precision,
+        "max_model_len": min(limits.tokens, prompter.context),
+        "tensor_parallel_size": settings.tensor_parallel,
+        "gpu_memory_utilization": settings.gpu_memory or share_beside_trainer or 0.9,
+        "trust_remote_code": source.params.trust_remote_code,
+    }
+    if rank and prompter.family:  # vLLM would ready the head for an adapter too, and then fail to score a forced skip
+        options["lora_target_modules"] = ADAPTED.split()
+    if prompter.sees:
+        options["limit_mm_per_prompt"] = {"image": limits.images, "video": 0}
+        options["mm_processor_kwargs"] = prompter.image_options
+    if share_beside_trainer:  # vLLM sizes its workspace by these limits
+        options |= {"enable_sleep_mode": True, "max_num_seqs": 64, "max_num_batched_tokens": max(2048, limits.tokens)}
+    return VllmEngine(prompter, settings.python, options | lora, gpus)
+
+
+class _OfflineEngine:
+    """One start of vLLM, in which checkpoints take turns for as long as its limits hold their requests."""
+
+    def __init__(self) -> None:
+        self._engine: VllmEngine | None = None
+        self._limits, self._weights = RequestLimits(0, 0), Path()
+
+    def at(self, source: ModelSource, settings: Vllm, saved: Path, limits: RequestLimits) -> VllmEngine:
+        weights = source.folder if is_adapter(saved) else saved
+        if limits.tokens > self._limits.tokens or limits.images > self._limits.images:
+            self.close()
+        if self._engine is None:
+            adapters = (each.folder for each in source.checkpoints.values() if not each.needs_merging)
+            rank = max((read_json(folder / "adapter_config.json", {}).get("r", 0) for folder in adapters), default=0)
+            self._engine, self._limits = vllm_engine(source, settings, weights, limits, rank), limits
+        elif weights != self._weights:
+            self._engine.use(weights)
+        self._weights = weights
+        if is_adapter(saved):
+            self._engine.use(saved)
+        else:
+            self._engine.drop_adapter()
+        return self._engine
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
+        self._engine = None
+
+
+_running: ContextVar[_OfflineEngine | None] = ContextVar("running", default=None)
+
+
+@contextmanager
+def one_vllm() -> Iterator[_OfflineEngine]:
+    """The engines that are opened inside it, all of one model, share a start of vLLM."""
+    if running := _running.get():
+        yield running
+        return
+    with closing(_OfflineEngine()) as running:
+        token = _running.set(running)
+        try:
+            yield running
+        finally:
+            _running.reset(token)
+
+
+@contextmanager
+def open_engine(source: ModelSource, placement: Placement, checkpoint: str, limits: RequestLimits) -> Iterator[Engine]:
+    if source.engine == "transformers":
+        yield local_engine(source, checkpoint)
+        return
+    with one_vllm() as offline, ExitStack() as stack:
+        saved = source.saved(checkpoint)
+        if checkpoint != "base" and source.checkpoints[checkpoint].needs_merging:
+            offline.close()  # merging needs the device
+            saved = stack.enter_context(source.copy_of(source.load(checkpoint)))
+        if source.engine == "vllm":
+            yield offline.at(source, placement.vllm, saved, limits)
+            return
+        server = stack.enter_context(closing(ServerEngine(placement.server, source)))
+        if checkpoint != "base":
+            server.use(saved)
+        yield server

@@ -1,0 +1,1 @@
+"""Model families, chat formats, checkpoints and adapters."""

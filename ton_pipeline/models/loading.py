@@ -1,0 +1,214 @@
+"""A model, at any of its checkpoints."""
+
+import functools
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+
+from ton_pipeline import machine
+from ton_pipeline.errors import TonError
+from ton_pipeline.hashing import digest
+from ton_pipeline.models import four_bit, token_rows
+from ton_pipeline.models.families import auto_class
+from ton_pipeline.models.feature_cache import FeatureCache
+from ton_pipeline.models.plain import PlainModel
+from ton_pipeline.models.prompter import Prompter
+from ton_pipeline.packed.model import PackedModel
+from ton_pipeline.project import Project
+from ton_pipeline.runtime.params import THINK_BLOCK, ModelParams
+
+_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside PEFT's wrapper, with its adapters in place."""
+    return model.get_base_model() if hasattr(model, "peft_config") else model
+
+
+def device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if machine.gpu_capabilities():
+        build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+        raise TonError(
+            f"This machine has a GPU that torch {torch.__version__} cannot use. That torch {build}. Update the driver, "
+            "or install a torch for the CUDA version that `nvidia-smi` shows. "
+            "To run on the CPU instead, set CUDA_VISIBLE_DEVICES to an empty value."
+        )
+    return torch.device("cpu")
+
+
+def is_adapter(checkpoint: Path) -> bool:
+    return (checkpoint / "adapter_config.json").exists()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    content: str | None
+    """The hash of its files, once it is stored."""
+    own_tower: bool
+    """Its vision tower was trained too."""
+    rounded: bool = False
+    """It is an adapter for the base model's weights as they are in 4 bits."""
+    native: bool = True
+    """It was trained in the model's own think block, if there is one. Release 0.1 taught Gemma 4 the tags."""
+
+    @property
+    def needs_merging(self) -> bool:
+        """It is an adapter that vLLM would apply only in part, or to other weights."""
+        return is_adapter(self.folder) and (self.rounded or self.own_tower or self.has_token_rows)
+
+    @property
+    def has_token_rows(self) -> bool:
+        return (self.folder / token_rows.FILE).exists()
+
+
+@dataclass
+class ModelSource:
+    """A checkpoint is named `base`, or is one of `checkpoints`."""
+
+    project: Project
+    params: ModelParams
+    checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
+    warn: Callable[[str], None] = lambda text: None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.params.precision)
+        return dtype
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        name, files = self.params.model, _FILES + ["*.py"] * self.params.trust_remote_code
+        if self.params.model_files:
+            folder = self.project.path(name)
+        else:
+            folder = Path(snapshot_download(name, revision=self.params.commit, allow_patterns=files))
+        if not (folder / "config.json").exists():
+            raise TonError(f"model: `{name}` has no config.json. Name a whole transformers model, not an adapter.")
+        return folder
+
+    @functools.cached_property
+    def prompter(self) -> Prompter:
+        params = self.params
+        prompter = Prompter(
+            self.folder,
+            params.image,
+            params.prompt.coordinates,
+            remote_code=params.trust_remote_code,
+            system=params.prompt.system,
+            taught_tags=not all(each.native for each in self.checkpoints.values()),
+        )
+        if prompter.family is None:
+            self.warn(
+                f"There is no fast path for `{prompter.config.model_type}` models. This stage falls back to "
+                "transformers' own code, and the `image` limits do not apply."
+            )
+        return prompter
+
+    @functools.cached_property
+    def engine(self) -> str | None:
+        """The one that the parameters ask for, unless that cannot run this model."""
+        asked, family = self.params.engine, self.prompter.family
+        if asked == "server" and self.prompter.native:
+            raise TonError(
+                "A server writes this model's think block itself, so no mode can be forced there. "
+                "Set the stage's `engine` to `vllm` or `transformers`."
+            )
+        if asked == "server" and any(each.has_token_rows for each in self.checkpoints.values()):
+            self.warn(
+                "A server cannot load an adapter's think tokens. This stage falls back to the transformers engine."
+            )
+            return "transformers"
+        if (
+            asked == "transformers"
+            or not family
+            or family.suits_vllm(self.prompter.config, self.params.image.max_pixels)
+        ):
+            return asked
+        message = "vLLM takes this model's images at their full size only, and `image.max_pixels` is lower."
+        if asked == "server":
+            raise TonError(f"{message} Raise it, or set the stage's `engine: transformers`.")
+        self.warn(f"{message} This stage falls back to the transformers engine.")
+        return "transformers"
+
+    @property
+    def block_metric(self) -> dict[str, str]:
+        """By this, later stages know how to read what the model writes."""
+        return {THINK_BLOCK: "native"} if self.prompter.native else {}
+
+    def identity(self, checkpoint: str = "base") -> str:
+        """A hash of the weights and of how they see images."""
+        params = self.params
+        base = [params.commit, params.model_files, params.precision, params.image.model_dump()]
+        return digest(base, None if checkpoint == "base" else self.checkpoints[checkpoint].content)
+
+    def saved(self, checkpoint: str) -> Path:
+        return self.folder if checkpoint == "base" else self.checkpoints[checkpoint].folder
+
+    def load(self, checkpoint: str = "base", *, trainable: bool = False, in_four_bits: bool = False) -> Any:
+        """An adapter comes merged, unless it is to be trained further."""
+        model = self.beneath_adapter(checkpoint, in_four_bits=in_four_bits)
+        if is_adapter(saved := self.saved(checkpoint)):
+            from peft import PeftModel
+
+            model = PeftModel.from_pretrained(model, saved, is_trainable=trainable)
+            model = model if trainable else model.merge_and_unload()
+        return model
+
+    def beneath_adapter(self, checkpoint: str, *, in_four_bits: bool = False, on_cpu: bool = False) -> Any:
+        """The weights that the checkpoint's adapter adds to, or without one, its own."""
+        saved = self.saved(checkpoint)
+        weights = self.folder if is_adapter(saved) else saved
+        model, loading = auto_class(self.prompter.config).from_pretrained(
+            weights,
+            dtype=self.dtype,
+            trust_remote_code=self.params.trust_remote_code,
+            output_loading_info=True,
+        )
+        if missing := sorted(loading["missing_keys"]):
+            raise TonError(
+                f"model: {weights} lacks {len(missing)} of its weights, which would be drawn at random: "
+                f"{', '.join(missing[:5])}{', …' * (len(missing) > 5)}. Download or save the model again."
+            )
+        if in_four_bits:
+            four_bit.quantize(model.get_decoder(), device())
+        elif checkpoint != "base" and self.checkpoints[checkpoint].rounded:
+            four_bit.round_weights(model.get_decoder(), device())
+        model = model if on_cpu else model.to(device())
+        token_rows.load(model, saved)
+        return model
+
+    @contextmanager
+    def copy_of(self, model: Any) -> Iterator[Path]:
+        """A folder for vLLM, with weights that the store does not hold whole."""
+        self.project.cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="merged-", dir=self.project.cache) as folder:
+            model.save_pretrained(folder)
+            self.prompter.processor.save_pretrained(folder)
+            model.to("meta")
+            torch.cuda.empty_cache()
+            yield Path(folder)
+
+    def runnable(self, model: Any, checkpoint: str = "base", *, train_vision: bool = False) -> PackedModel | PlainModel:
+        """On the fast path, where its family has one."""
+        if self.prompter.family:
+            return self.packed(model, checkpoint, train_vision=train_vision)
+        return PlainModel(unwrapped(model), self.prompter)
+
+    def packed(self, model: Any, checkpoint: str = "base", *, train_vision: bool = False) -> PackedModel:
+        plain = unwrapped(model)
+        own_tower = checkpoint != "base" and self.checkpoints[checkpoint].own_tower
+        if train_vision or (own_tower and not self.checkpoints[checkpoint].content):
+            return self.prompter.packed(plain)
+        tower = digest(
+            self.identity(checkpoint if own_tower else "base"), str(plain.dtype), self.prompter.image_options
+        )
+        return self.prompter.packed(plain, FeatureCache(self.project.cache / "features", tower))

@@ -1,0 +1,1 @@
+"""What the fast path does differently on each kind of device."""

@@ -1,0 +1,1 @@
+"""The fast path's tuning for CPUs."""

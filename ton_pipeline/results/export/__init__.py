@@ -1,1 +1,0 @@
-"""Exporting a trained model, and asking an exported one."""

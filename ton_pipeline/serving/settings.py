@@ -1,0 +1,93 @@
+"""`ton.json`: what an export needs besides its weights and processor, to answer as it was evaluated."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from pydantic import BaseModel
+
+from ton_pipeline.answers.points import Frame
+from ton_pipeline.data.records.conversion import LABELS
+from ton_pipeline.errors import TonError, suggest
+from ton_pipeline.example import Example
+from ton_pipeline.runtime.experiment.settings import Image
+from ton_pipeline.runtime.store.files import read_json
+from ton_pipeline.serving.kinds import Cues, likeliest
+
+if TYPE_CHECKING:
+    from ton_pipeline.models.prompter import Prompter
+
+FILE, FORMAT = "ton.json", 2
+"""Format 1 has the base model's chat template, and format 2 one that adds the instruction."""
+
+
+class ExportSettings(BaseModel):
+    format: int = FORMAT
+    prompt: str
+    """The user's turn, with `{question}`, and for points `{width}` and `{height}`."""
+    kind: str
+    prompts: dict[str, str] = {}
+    """For a model that was trained on several kinds of answer, the prompt of each. `kind` is the commonest."""
+    cues: Cues = {}
+    question: str = ""
+    """The question of every training example, if they all had the same."""
+    labels: str = ""
+    """The line that listed the possible answers under every training question, if there was one."""
+    needs_image: bool = True
+    """Every training example had one."""
+    system: str | None = None
+    native: bool = False
+    """The model thinks in the block that its own template knows, and replies without answer tags."""
+    coordinates: str
+    frame: Frame | None = None
+    """The width and height in whose units points are written, if that is the same for every example."""
+    image: Image
+    stored_pixels: int
+    """The dataset scaled larger images down to this area, before the processor saw them."""
+    max_tokens: int
+    threshold: float | None
+    opening_ids: list[int]
+    blank_ids: list[int]
+    skip_ids: list[int]
+    decision: tuple[int, int]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if (content := read_json(folder / FILE) if folder.is_dir() else None) is None:
+            raise TonError(f"{folder} has no {FILE}. Name a folder that `ton export` wrote.")
+        if content["format"] > FORMAT:
+            raise TonError(f"{folder} is an export of format {content['format']}. Upgrade ton-pipeline to read it.")
+        return cls.model_validate(content)
+
+    def prompter(self, folder: Path, *, remote_code: bool) -> "Prompter":
+        """It takes seconds to import."""
+        from ton_pipeline.models.prompter import Prompter
+
+        return Prompter(
+            folder,
+            self.image,
+            self.coordinates,
+            remote_code=remote_code,
+            system=self.system,
+            taught_tags=not self.native,
+        )
+
+    @property
+    def prompt_of(self) -> dict[str, str]:
+        return self.prompts or {self.kind: self.prompt}
+
+    def completed(self, question: str) -> str:
+        """A bare question as it was put in training."""
+        question = question.strip() or self.question
+        return question + self.labels if question and LABELS not in question else question
+
+    def kind_of(self, question: str) -> str:
+        return likeliest(question, self.prompt_of, self.cues)
+
+    def check_kind(self, kind: str | None) -> None:
+        if kind and kind not in self.prompt_of:
+            raise TonError(f"The model was not trained on the kind `{kind}`. {suggest(kind, self.prompt_of)}")
+
+
+def fill(prompt: str, example: Example, frame: Frame) -> str:
+    sized = prompt.replace("{width}", f"{frame[0]:.0f}").replace("{height}", f"{frame[1]:.0f}")
+    return sized.replace("{question}", example.question)

@@ -1,1 +1,0 @@
-"""The choice stage: when to think."""

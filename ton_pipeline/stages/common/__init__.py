@@ -1,1 +1,0 @@
-"""What several stages use. It is no stage."""

@@ -1,1 +1,0 @@
-"""The dataset stage: any source, read into one schema."""

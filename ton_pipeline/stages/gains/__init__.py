@@ -1,1 +1,0 @@
-"""The gains stage: what a thought is worth on each example."""

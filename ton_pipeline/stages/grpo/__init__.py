@@ -1,1 +1,0 @@
-"""The grpo stage: reinforcement learning from rewards."""

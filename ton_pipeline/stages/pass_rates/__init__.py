@@ -1,1 +1,0 @@
-"""The pass_rates stage: the measurement behind adaptive dropout."""

@@ -1,1 +1,0 @@
-"""The predictions stage: completions on the held-out splits."""

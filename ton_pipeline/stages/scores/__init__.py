@@ -1,1 +1,0 @@
-"""The scores stage: the completions, scored."""

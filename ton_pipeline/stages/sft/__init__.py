@@ -1,1 +1,0 @@
-"""The sft stage: supervised fine-tuning on thoughts and skips."""

@@ -1,1 +1,0 @@
-"""The thoughts stage: reverse thinking."""

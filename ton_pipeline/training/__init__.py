@@ -1,0 +1,1 @@
+"""The losses, the SFT and GRPO trainers, resuming and validation."""

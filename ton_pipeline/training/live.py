@@ -1,0 +1,60 @@
+"""A training stage's rows so far. They are lines of a file that only grows, so that a reader never holds it up."""
+
+import contextlib
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from ton_pipeline.project import Project
+from ton_pipeline.runtime.job import Job
+from ton_pipeline.runtime.store.files import replacing
+from ton_pipeline.runtime.store.tables import Record, Table
+from ton_pipeline.training.tables import STEPS, VALIDATIONS, TrainingParams
+
+TABLES = {table.file: table for table in (STEPS, VALIDATIONS)}
+Rows = dict[Table, list[Record]]
+
+
+def start(job: Job[TrainingParams], records: dict[str, list[Record]]) -> None:
+    """With the rows of the checkpoint, so that those of a killed run's later steps are not there twice."""
+    lines = (_line(job, table, record) for name, table in TABLES.items() for record in records[name])
+    with replacing(job.project.live(job.key)) as draft:
+        draft.write_text("".join(lines), encoding="utf-8")
+
+
+def add(job: Job[TrainingParams], table: Table, record: Record) -> None:
+    with job.project.live(job.key).open("a", encoding="utf-8") as file:
+        file.write(_line(job, table, record))
+
+
+def read(project: Project) -> dict[tuple[str, ...], Rows]:
+    """The rows of each unfinished stage, by its labels. Of two runs of one stage, the later counts."""
+    files = []
+    for file in _files(project):
+        with contextlib.suppress(FileNotFoundError):  # its run has just ended
+            files.append((file.stat().st_mtime_ns, file.read_bytes()))
+    stages: dict[tuple[str, ...], Rows] = {}
+    for _, content in sorted(files):
+        rows: Rows = {table: [] for table in TABLES.values()}
+        for line in content.split(b"\n")[:-1]:  # the last one is empty, or half written
+            with contextlib.suppress(ValueError):  # a lost machine can leave a line of zeros
+                name, record = json.loads(line)
+                rows[TABLES[name]].append(record)
+                stages[tuple(record[label] for label in STEPS.labels)] = rows
+    return stages
+
+
+def keep_only(project: Project, keys: Collection[str | None]) -> None:
+    for file in _files(project):
+        if file.stem not in keys:
+            file.unlink(missing_ok=True)
+
+
+def _line(job: Job[TrainingParams], table: Table, record: Record) -> str:
+    experiment, arm, *_ = job.asset.split("/")
+    labels = {"experiment": experiment, "arm": arm, "seed": job.params.seed, "stage": job.stage.name}
+    return json.dumps([table.file, labels | {name: record.get(name) for name in (*table.columns, *table.added)}]) + "\n"
+
+
+def _files(project: Project) -> list[Path]:
+    return list(project.live("").parent.glob("[!.]*.jsonl"))
