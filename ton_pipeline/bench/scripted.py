@@ -48,7 +48,7 @@ def scripted_trainer(
         packed = source.runnable(model, train_vision=tuning.vision)
         decoding = source.packed(source.load(), train_vision=tuning.vision) if sharded else packed
         plain = GenerateEngine(decoding.model, source.prompter)
-        inner = plain if isinstance(decoding, PlainModel) else PackedDecoder(decoding, drafting=True)
+        inner = plain if isinstance(decoding, PlainModel) else PackedDecoder(decoding)
         routed = rewards.settings.think_price is not None
         return PackedGrpoTrainer(
             model,

@@ -24,7 +24,7 @@ def own_engine(
         return GenerateEngine(unwrapped(model), source.prompter)
     if training.shards(job):
         return _OnACopy(model, source.packed(source.load(start).eval(), start, train_vision=job.params.tuning.vision))
-    return PackedDecoder(packed, drafting=True)
+    return PackedDecoder(packed)
 
 
 class _OnACopy:
