@@ -2,13 +2,11 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from ton_pipeline.data.schema import EXAMPLES
 from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.example import Example
 from ton_pipeline.project import Project
-from ton_pipeline.runtime.job import Job
 from ton_pipeline.runtime.store.artifacts import Artifact
 from ton_pipeline.runtime.store.tables import Record
 
@@ -50,13 +48,15 @@ def subject_of(example: Example) -> tuple[Path, ...] | str:
     return example.images or example.question
 
 
-def training_examples(job: Job[Any]) -> list[Example]:
-    examples = [example for example in read_examples(job.project, job.inputs["dataset"]) if example.split == "train"]
-    if not examples:
+def training_examples(examples: list[Example]) -> list[Example]:
+    if not isinstance(examples, list):  # until every caller passes the examples
+        examples = read_examples(examples.project, examples.inputs["dataset"])
+    chosen = [example for example in examples if example.split == "train"]
+    if not chosen:
         raise TonError(
             "The dataset has no `train` rows. Add some, or set `sft: null` and `grpo: null` to evaluate only."
         )
-    return examples
+    return chosen
 
 
 def held_out(examples: list[Example], splits: list[str] | None) -> list[Example]:

@@ -79,15 +79,15 @@ class DatasetStage(Stage[DatasetParams]):
     def is_whole(self, project: Project, artifact: Artifact) -> bool:
         return all(map(is_whole_png, self.shared_files(project, artifact)))
 
-
-def kinds_of(scope: Scope) -> list[str]:
-    """The kinds of answer that a stage which scores will call."""
-    return [source.kind for source in scope.keys(DatasetKeys).dataset.sources()]
-
     def run(self, job: Job[DatasetParams]) -> Metrics:
         from ton_pipeline.data.ingest import run
 
         return run(job)
+
+
+def kinds_of(scope: Scope) -> list[str]:
+    """The kinds of answer that a stage which scores will call."""
+    return [source.kind for source in scope.keys(DatasetKeys).dataset.sources()]
 
 
 STAGE = DatasetStage()
