@@ -17,7 +17,6 @@ from ton_pipeline.runtime.experiment.placement import Execution
 from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.params import ModelParams
 from ton_pipeline.runtime.plan import Node
-from ton_pipeline.training.tables import TrainingParams
 
 ROOMY = 64
 """Bytes for each parameter of the decoder's layers. Full tuning takes 20, and the rest is for all the other weights."""
@@ -38,7 +37,8 @@ def _check_placement(node: Node) -> None:
     placement, engine = node.placement, node.params.engine
     if placement.execution.backend == "ray" and not machine.has("ray"):
         raise TonError("execution.backend: Ray is not installed. Use `uv run --extra ray ton ...`.")
-    if isinstance(node.params, TrainingParams) and node.params.tuning.bits and not machine.has("bitsandbytes"):
+    footprint = node.stage.footprint(node.params)
+    if footprint and footprint.trained and footprint.trained.four_bit and not machine.has("bitsandbytes"):
         raise TonError("tuning.bits: bitsandbytes is not installed. Use `uv run --extra 4bit ton ...`.")
     if node.stage.trains:
         _check_gpus("execution.devices", placement.execution.devices, placement.execution)

@@ -12,7 +12,6 @@ from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.packed.sequences import Prompt
 from ton_pipeline.runtime.experiment.placement import Placement
 from ton_pipeline.runtime.footprint import Footprint
-from ton_pipeline.runtime.job import Job
 from ton_pipeline.runtime.params import ModelParams
 from ton_pipeline.runtime.stage import Stage
 
@@ -49,14 +48,22 @@ class Sizing:
     target_tokens: int = THOUGHT_TOKENS
 
     @classmethod
-    def on_this_gpu(cls, job: Job[ModelParams], source: ModelSource, prompts: list[Prompt], target: int = 0) -> Self:
-        """For a stage that is running, and knows its data."""
+    def on_this_gpu(
+        cls,
+        stage: Stage[Any],
+        params: ModelParams,
+        placement: Placement,
+        source: ModelSource,
+        prompts: list[Prompt],
+        target: int = 0,
+    ) -> Self:
+        """The sizing of a running stage, from its real prompts. `target` is the tokens of SFT's longest completion."""
         prompter = source.prompter
         assert prompter.family
         longest = max(len(prompt.ids) for prompt in prompts)
         image = max(prompt.ids.count(prompter.image_id) for prompt in prompts)
         shape = Shape.of(prompter.config, prompter.family)
-        return cls(job.stage, job.params, job.placement, shape, True, longest, image, target)
+        return cls(stage, params, placement, shape, True, longest, image, target)
 
     @functools.cached_property
     def footprint(self) -> Footprint:
