@@ -13,7 +13,7 @@ from ton_pipeline.data.settings import SOURCES, Dataset, Records, Source
 from ton_pipeline.runtime.experiment.loading import experiment_keys, settings_of
 from ton_pipeline.runtime.experiment.settings import Report
 from ton_pipeline.stages import STAGES
-from ton_pipeline.training.settings import Validation
+from ton_pipeline.training.settings import SkipSft, Validation
 
 FILE = Path(__file__).with_name("reference.md")
 OPENING = """# Experiment keys
@@ -43,7 +43,7 @@ def _tables(schema: type[BaseModel], key: str) -> Iterator[str]:
     }
     heading = f"## `{key}`" if key else "## Top level"
     yield _table(
-        f"{heading}\n\n{schema.__doc__}" if schema in (Choice, Validation) else heading,
+        f"{heading}\n\n{schema.__doc__}" if schema in (Choice, SkipSft, Validation) else heading,
         schema.model_fields,
         [*sections, *experiment_keys(STAGES)],
     )
@@ -67,7 +67,7 @@ def _table(heading: str, fields: dict[str, FieldInfo], without: Iterable[str]) -
 
 def _choices(annotation: Any) -> list[str]:
     if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
+        return [json.dumps(value).strip('"') for value in get_args(annotation)]
     return [] if get_origin(annotation) is dict else [c for part in get_args(annotation) for c in _choices(part)]
 
 

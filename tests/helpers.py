@@ -72,9 +72,10 @@ def write_experiment(project, content, name="exp"):
 
 
 def tiny_experiment(project, model, **overrides):
-    """Twelve rows with thoughts of their own, and a step or two of each training stage."""
-    save_pictures(project.root / "data", 12)
-    rows = [(f"{i}.png", "How many?", i % 3, f"I see {i % 3}.", "train" if i < 9 else "test") for i in range(12)]
+    """Twelve rows with thoughts of their own, and a step or two of each training stage. A `choice` gets four more."""
+    splits = ["train"] * 9 + ["test"] * 3 + ["validation"] * 4 * ("choice" in overrides)
+    save_pictures(project.root / "data", len(splits))
+    rows = [(f"{i}.png", "How many?", i % 3, f"I see {i % 3}.", split) for i, split in enumerate(splits)]
     write_csv(project.root / "data" / "t.csv", [("image", "question", "answer", "thought", "split"), *rows])
     return {
         "model": str(model),
@@ -85,6 +86,7 @@ def tiny_experiment(project, model, **overrides):
         "sft": {"steps": 2, "batch_size": 4},
         "grpo": {"steps": 2, "prompts_per_step": 2, "generations": 2, "max_tokens": 12, "min_format_rate": 0},
         "evaluate": {"max_tokens": 32, "timed": 0},
+        "report": {"baseline": False},
         **overrides,
     }
 

@@ -18,6 +18,7 @@ SMALL = {
     "evaluate": {"max_tokens": 6, "timed": 0},
 }
 SCENES = {"source": "scenes", "scenes": 8, "fractions": {"test": 0.3}}
+WITH_VALIDATION = SCENES | {"scenes": 14, "fractions": {"test": 0.2, "validation": 0.3}}
 GEOMETRY = {
     "source": "geometry3k",
     "path": str(DATA / "geometry3k"),
@@ -30,7 +31,9 @@ GEOMETRY = {
 def scale_down(project, tiny):
     def write(recipe, dataset=None, arms=None, family="talking"):
         content = yaml.safe_load(recipes()[recipe].read_text())
-        content |= {key: content.get(key, {}) | small for key, small in SMALL.items()}
+        content |= {
+            key: content.get(key, {}) | small for key, small in SMALL.items() if content.get(key, {}) is not None
+        }
         content |= {"model": str(tiny(family)), "dataset": dataset or content["dataset"], "execution": {}}
         if arms:
             content["arms"] = {arm: content["arms"][arm] for arm in arms}
@@ -41,7 +44,7 @@ def scale_down(project, tiny):
 
 
 def scored_arms(project):
-    return {arm for (arm,) in sql(project, "select arm from skip_stats where \"checkpoint\" = 'grpo' and n > 0")}
+    return {arm for (arm,) in sql(project, "select arm from skip_stats where \"checkpoint\" <> 'base' and n > 0")}
 
 
 def draw_episodes(project):
@@ -66,9 +69,9 @@ def draw_episodes(project):
     ["smoke", "quickstart", *(pytest.param(each, marks=pytest.mark.slow) for each in ("clevr-cpu", "paper-clevr"))],
 )
 def test_counting(project, scale_down, recipe):
-    arms = scale_down(recipe, SCENES)
+    arms = scale_down(recipe, WITH_VALIDATION if recipe == "quickstart" else SCENES)
     run(project, recipe)
-    assert scored_arms(project) == arms
+    assert scored_arms(project) == arms | ({"always-think"} if recipe in ("quickstart", "clevr-cpu") else set())
 
 
 @needs_data
@@ -85,7 +88,7 @@ def test_word_problems(project, scale_down):
     dataset = {"source": "svamp", "path": str(DATA / "svamp"), "limit": {"train": 4, "validation": 2, "test": 2}}
     arms = scale_down("word-problems", dataset, ["routed"], "llama")
     run(project, "word-problems")
-    assert scored_arms(project) == arms
+    assert scored_arms(project) == arms | {"always-think"}
 
 
 def test_gsm8k_with_a_model_that_thinks(project, scale_down):
@@ -106,7 +109,7 @@ def test_every_routed_arm_trains_the_choice(project):
         project.init(recipe)
     routed = [node for node in plan(project).all_nodes() if (node.arm, node.stage.name) == ("routed", "predictions")]
     assert len(routed) >= 6
-    assert {node.parents["grpo"].stage.name for node in routed} == {"choice"}
+    assert {list(node.parents.values())[-1].stage.name for node in routed} == {"choice"}
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def swatches(project, undecided):
         (project.root / "data").mkdir(exist_ok=True)
         rows = [("image", "question", "answer", "split", "colour")]
         for colour in colours:
-            for index, split in enumerate(["train"] * 12 + ["test"] * 8):
+            for index, split in enumerate(["train"] * 12 + ["test"] * 8 + ["validation"] * 12):
                 swatch(colour, index).save(project.root / "data" / (name := f"{colour}{index}.png"))
                 asked = (PUZZLE, 7 if colour == "red" else 8) if puzzle else ("Which?", COLOURS[colour][0])
                 rows.append((name, *asked, split, colour))
@@ -75,6 +75,7 @@ def swatches(project, undecided):
             "sft": None,
             "grpo": {"steps": 1, "prompts_per_step": 4, "prompts_per_pass": 4, "beta": 0, "max_tokens": 96},
             "evaluate": {"max_tokens": 96, "splits": ["test"], "direct": False, "timed": 0},
+            "report": {"baseline": False},
         }
 
     return experiment

@@ -52,17 +52,38 @@ def test_the_choice_is_learned_from_the_image_and_exported(project, swatches, me
     forced = "select count(distinct (example_id, mode, completion)), count(*) from predictions where mode <> 'auto'"
     assert sql(project, forced) == [(48, 96)]  # the edit changes no thought and no answer
     labelled = "select split, count(*) from gains join examples using (example_id) group by all"
-    assert sql(project, labelled) == [("train", 36)]
+    assert sql(project, labelled) == [("validation", 36)]
 
-    export(
-        publish(project),
-        next(node for node in nodes(project) if node.stage.name == "predictions"),
-        project.root / "out",
-    )
+    assert_the_export_answers_as_evaluated(project)
+
+
+def assert_the_export_answers_as_evaluated(project):
+    predictions = next(node for node in nodes(project) if node.stage.name == "predictions")
+    export(publish(project), predictions, project.root / "out")
     model = ton_pipeline.Model(project.root / "out")
     asked = "select any_value(image_hash), completion from final_predictions join examples using (example_id)"
     for image, completion in sql(project, f"{asked} where mode = 'auto' group by all"):
         assert model.ask(image_path(project, image), "Which?").completion == completion
+
+
+def test_without_a_price_or_any_training_the_choice_spends_what_its_largest_loss_allows(project, swatches):
+    """Skipping green or blue loses a third of the accuracy each. Blue's thought is the longer."""
+    arms = {"strict": {"choice": {}}, "loose": {"choice": {"max_loss": 0.34}}}
+    write_experiment(project, swatches() | {"grpo": None, "arms": arms})
+    computed = run(project)
+    assert by_colour(project, "strict", "choice") == {"red": 1, "green": 0, "blue": 0}
+    assert by_colour(project, "loose", "choice") == {"red": 1, "green": 0, "blue": 1}
+    assert "exp/loose/gains" not in computed
+    assert sql(project, "select distinct split from gains join examples using (example_id) order by 1") == [
+        ("train",),
+        ("validation",),
+    ]
+    sides = "select colour, min(p_skip > 0.5), max(p_skip > 0.5) from choices join examples using (example_id)"
+    assert sql(project, f"{sides} where arm = 'strict' and colour <> 'green' group by 1 order by 1") == [
+        ("blue", False, False),
+        ("red", True, True),
+    ]
+    assert_the_export_answers_as_evaluated(project)
 
 
 @pytest.mark.slow

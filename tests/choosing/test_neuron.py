@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.helpers import example, model_source
-from ton_pipeline.choosing import activations as states
+from ton_pipeline.choosing import activations
 from ton_pipeline.choosing.neuron import Neuron
 from ton_pipeline.models.families import auto_class
 from ton_pipeline.models.plain import GenerateEngine
@@ -26,9 +26,14 @@ def test_plain_decoding_follows_what_is_written_whatever_the_last_layer(project,
         optimizer.step()
         optimizer.zero_grad()
     model.model.requires_grad_(False)
-    last, hidden_NH = states.last_layer(model, opening), states.at_decision(model, prompts, opening, print).hidden_NH
+    last, hidden_NH = (
+        activations.last_layer(model, opening),
+        activations.at_decision(model, prompts, opening, print).hidden_NH,
+    )
     rows = [(prompt, skip) for prompt in prompts]
-    neuron = Neuron(last, skip[len(opening)], hidden_NH, states.elsewhere(model, rows, opening, with_prompts=False))
+    neuron = Neuron(
+        last, skip[len(opening)], hidden_NH, activations.elsewhere(model, rows, opening, with_prompts=False)
+    )
     for signs in ([1, -1, -1, 1], [-1, 1, 1, -1]):
         neuron.write(2 * torch.tensor(signs).double())
         chosen = GenerateEngine(model.model, prompter).generate(

@@ -3,15 +3,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ton_pipeline.choosing.objective import Labels, Price, price_for
+from ton_pipeline.choosing.objective import Outcomes, Price, cheapest_threshold, price_for
 from ton_pipeline.choosing.probe import Probe
 
 ROWS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2), st.integers(20, 200)), min_size=1)
 
 
 def labels(*rows):
-    """Each row is the reward of a thought, that of a skip, and the thought's tokens. A skip has 10."""
-    return Labels(*torch.tensor([(*row, 10) for row in rows], dtype=torch.float64).T)
+    """Each row is the reward of a thought, that of a skip, and the thought's tokens. A skip has 10, and 2 is right."""
+    return Outcomes(*torch.tensor([(*row, 10, row[0] == 2, row[1] == 2) for row in rows], dtype=torch.float64).T)
 
 
 def test_the_gain_pays_for_the_thought_and_for_its_extra_tokens():
@@ -39,3 +39,17 @@ def test_a_budget_that_skipping_meets_is_met_and_a_larger_one_costs_no_more(rows
     small, large = (price_for(n, labelled, least, lambda at: labelled.gain(at) < 0) for n in (tokens, tokens + more))
     assert labelled.tokens(labelled.gain(small) < 0).mean() <= tokens
     assert small.token >= large.token >= least.token
+
+
+@given(ROWS, st.sampled_from([0, 0.01, 0.3]), st.randoms())
+def test_no_threshold_within_the_largest_loss_is_cheaper_than_the_one_chosen(rows, max_loss, rng):
+    outcomes, scores = labels(*rows), torch.tensor([rng.randint(-3, 3) for _ in rows], dtype=torch.float64)
+
+    def loss_and_tokens(threshold):
+        skips = [score > threshold for score in scores]
+        lost = sum((think == 2) - (skip == 2) for (think, skip, _), skipped in zip(rows, skips, strict=True) if skipped)
+        return lost / len(rows), sum(10 if skipped else row[2] for row, skipped in zip(rows, skips, strict=True))
+
+    loss, tokens = loss_and_tokens(cheapest_threshold(scores, outcomes, max_loss))
+    assert loss <= max_loss
+    assert tokens == min(spent for lost, spent in map(loss_and_tokens, range(-4, 4)) if lost <= max_loss)

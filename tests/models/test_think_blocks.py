@@ -21,7 +21,6 @@ from tests.helpers import (
 from ton_pipeline.answers.completion import SKIP
 from ton_pipeline.answers.native import STYLES
 from ton_pipeline.answers.prompts import think_prompt
-from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.bench.random_qwen import chat_template
 from ton_pipeline.engines.factory import local_engine
 from ton_pipeline.models import token_rows
@@ -30,11 +29,11 @@ from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.packed.decoding import PackedDecoder
 from ton_pipeline.packed.sequences import Generation, Request
 from ton_pipeline.runtime.experiment.settings import Image
-from ton_pipeline.stages.inputs import model_of
+from ton_pipeline.stages.inputs import model_of, training_run_of
+from ton_pipeline.stages.sft import corpus_of
 from ton_pipeline.thoughts import writing as thoughts
 from ton_pipeline.thoughts.settings import Thoughts
 from ton_pipeline.training.settings import Tuning
-from ton_pipeline.training.sft.run import training_rows
 from ton_pipeline.training.weights import save_weights, trainable_model
 
 QWEN, GEMMA = "<think>\n\n</think>\n\n", "<|channel>thought\n<channel|>"
@@ -134,7 +133,7 @@ def test_thoughts_are_right_samples_and_else_reversed(project, tiny, family):
     prompter = model_source(project, tiny(family)).prompter
     examples = [example(project.root, 0, "Which?", "0"), example(project.root, 1, answer="0")]
     tasks = [(each, prompter.prompt(each, thoughts.template(project, "reverse"))) for each in examples]
-    found = thoughts.write_thoughts(Samples(prompter), prompter, tasks, Thoughts(), Scorer(project, native=True))
+    found = thoughts.write_thoughts(Thoughts(), 0.1, Samples(prompter), model_source(project, tiny("qwen3")), tasks)
     assert [(r["origin"], r["thought"], r["fault"]) for r in found] == [
         ("reverse", "I see some shapes.", None),
         ("own", "Try 2.", None),
@@ -149,7 +148,8 @@ def test_sft_keeps_the_models_way_of_answering(project, tiny, monkeypatch):
     )
     run(project, stages=["dataset", "thoughts", "corpus"])
     assert dict(sql(project, "select origin, count(*) from thoughts group by all")) == {"own": 3, "reverse": 6}
-    targets = {prompter.decode(ids) for _, ids in training_rows(job_of(project, "sft"), prompter)[0]}
+    job = job_of(project, "sft")
+    targets = {prompter.decode(target.ids) for target in corpus_of(job, training_run_of(job)).targets}
     assert targets == {
         f"<think>\n{thought}\n</think>\n\n\\boxed{{{n}}}"
         for n, thought in enumerate(["Try 2.", *["I see some shapes."] * 2])

@@ -1,4 +1,4 @@
-"""A stage is one folder and one line."""
+"""A stage is one file and one line."""
 
 import json
 import os
@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from tests.helpers import ROOT, sql, ton, write_experiment
-from ton_pipeline.stages import STAGES
 
-DECLARATION = '''
+LENGTHS = '''
+from ton_pipeline.data.schema import EXAMPLES
 from ton_pipeline.runtime.experiment.section import Section
 from ton_pipeline.runtime.params import Params
 from ton_pipeline.runtime.stage import Planned, Preview, Stage
@@ -42,19 +42,14 @@ class LengthsStage(Stage[LengthsParams]):
     def plan(self, scope):
         return Planned(LengthsParams(lengths=scope.keys(LengthsKeys).lengths), {"dataset": scope.nodes["dataset"]})
 
+    def run(self, job):
+        rows, most = EXAMPLES.read(job.inputs["dataset"]), job.params.lengths.most
+        LENGTHS.write(job.out, [row | {"words": min(most, len(row["question"].split()))} for row in rows])
+        return {"examples": len(rows)}
+
 
 STAGE = LengthsStage()
 '''
-RUN = """
-from ton_pipeline.data.schema import EXAMPLES
-from ton_pipeline.stages.lengths.stage import LENGTHS
-
-
-def run(job):
-    rows, most = EXAMPLES.read(job.inputs["dataset"]), job.params.lengths.most
-    LENGTHS.write(job.out, [row | {"words": min(most, len(row["question"].split()))} for row in rows])
-    return {"examples": len(rows)}
-"""
 IN_THE_UI = """
 from ton_assets.definitions import defs
 print({spec.key.to_user_string(): spec.description for spec in defs.resolve_all_asset_specs()}["exp/ton/lengths"])
@@ -65,14 +60,12 @@ print({spec.key.to_user_string(): spec.description for spec in defs.resolve_all_
 def test_it_appears_in_the_plan_the_ui_the_status_and_the_warehouse(project, tmp_path_factory):
     copy = tmp_path_factory.mktemp("package")
     stages = shutil.copytree(ROOT / "ton_pipeline", copy / "ton_pipeline") / "stages"
-    (stages / "lengths").mkdir()
-    for name, text in {"__init__": "", "stage": DECLARATION, "run": RUN}.items():
-        (stages / "lengths" / f"{name}.py").write_text(text)
+    (stages / "lengths.py").write_text(LENGTHS)
     listing = stages / "__init__.py"
     listing.write_text(listing.read_text().replace('"dataset",\n', '"dataset",\n"lengths",\n'))
     env = os.environ | {"PYTHONPATH": str(copy)}
 
-    experiment = {"model": "a/b", "dataset": {"source": "scenes", "scenes": 2}}
+    experiment = {"model": "a/b", "dataset": {"source": "scenes", "scenes": 2}, "report": {"baseline": False}}
     write_experiment(project, experiment | {"lengths": {"most": 2}})
     assert "✓ exp/ton/lengths" in ton(project, "run", "exp", "--until", "lengths", env=env).stderr
     for table in ("lengths", "history.lengths"):
@@ -84,7 +77,3 @@ def test_it_appears_in_the_plan_the_ui_the_status_and_the_warehouse(project, tmp
     assert status in json.loads(ton(project, "status", "--json", env=env).stdout)
     shown = subprocess.check_output([sys.executable, "-c", IN_THE_UI], cwd=project.root, env=env, text=True)
     assert shown.replace("\\", "") == "Stale: lengths.most 2 → 100. How long each question is.\n"
-
-
-def test_the_listing_of_the_folder_is_the_pipeline():
-    assert {path.parent.name for path in (ROOT / "ton_pipeline/stages").glob("*/*.py")} == {*STAGES, "common"}

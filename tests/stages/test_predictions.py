@@ -5,7 +5,7 @@ import torch
 
 from tests.helpers import SKIP, artifact, example, model_source, run, sql, tiny_experiment, write_experiment
 from ton_pipeline.answers.prompts import think_prompt
-from ton_pipeline.engines import completions as completing
+from ton_pipeline.engines import completions
 from ton_pipeline.engines.factory import local_engine
 
 BASE_ONLY = {"sft": None, "grpo": None}
@@ -34,7 +34,7 @@ def test_the_base_model_is_not_handicapped_by_the_format_and_a_cut_reply_is_no_s
             for prompts in batch
         ]
 
-    monkeypatch.setattr(completing, "predict", predict)
+    monkeypatch.setattr(completions, "predict", predict)
     write_experiment(project, tiny_experiment(project, tiny("smolvlm"), **BASE_ONLY))
     run(project)
     third = pytest.approx(1 / 3)

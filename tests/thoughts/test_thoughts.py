@@ -19,7 +19,7 @@ from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.capacity.preflight import preflight
 from ton_pipeline.errors import TonError
 from ton_pipeline.packed.sequences import Generation
-from ton_pipeline.thoughts import writing as stage
+from ton_pipeline.thoughts import writing
 from ton_pipeline.thoughts.settings import Thoughts
 
 STAGES = ("dataset", "thoughts")
@@ -43,7 +43,7 @@ def think(project, tiny):
 
     def ask(*replies, scorer=None):
         teacher, task = Teacher(prompter, *replies), (each, prompter.prompt(each, reverse_thinking_prompt))
-        return stage.reverse_think(
+        return writing.reverse_think(
             teacher, prompter, [task], Thoughts(attempts=len(replies) // (2 if scorer else 1)), scorer
         )[0], teacher
 
@@ -104,13 +104,13 @@ def write_rows(project, count, long=None):
 def asked(project, tiny, monkeypatch):
     """The questions that reach the teacher."""
     write_experiment(project, tiny_experiment(project, tiny("talking"), thoughts={"temperature": 0, "max_tokens": 30}))
-    questions, real = [], stage.reverse_think
+    questions, real = [], writing.reverse_think
 
     def spy(engine, prompter, tasks, *rest):
         questions.extend(each.question for each, _ in tasks)
         return real(engine, prompter, tasks, *rest)
 
-    monkeypatch.setattr(stage, "reverse_think", spy)
+    monkeypatch.setattr(writing, "reverse_think", spy)
     return questions
 
 

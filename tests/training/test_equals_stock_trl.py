@@ -14,8 +14,7 @@ from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.bench.scripted import _ScriptedEngine, scripted_trainer
 from ton_pipeline.packed import attention, head, varlen
-from ton_pipeline.training import loop as training
-from ton_pipeline.training import ranks
+from ton_pipeline.training import loop, ranks
 from ton_pipeline.training.grpo.groups import GroupRewards, RolloutLog, Task
 from ton_pipeline.training.grpo.run import grpo_config
 from ton_pipeline.training.grpo.settings import Grpo
@@ -74,7 +73,7 @@ def tasks(source, folder, images=1):
 
 
 def arguments(project, sharded):
-    shared = training.arguments(project.root / "out", 0, "float32", sharded=sharded)
+    shared = loop.arguments(project.root / "out", 0, "float32", sharded=sharded)
     return shared | {"activation_checkpointing": True, "max_grad_norm": 0}
 
 

@@ -1,61 +1,35 @@
 import math
 
 import pytest
-import torch
 
-from tests.helpers import SKIP, model_source, plan, run, sql, tiny_experiment, write_experiment
+from tests.helpers import SKIP, model_source, run, sql, tiny_experiment, write_experiment
 from tests.training.test_equals_stock_trl import TUNINGS, arguments, assert_same, disturb, one_step, tasks
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.bench.scripted import scripted_trainer
 from ton_pipeline.training.grpo.groups import GroupRewards, RolloutLog
 from ton_pipeline.training.grpo.run import grpo_config
 from ton_pipeline.training.grpo.settings import Grpo
-from ton_pipeline.training.losses import choice_loss
 from ton_pipeline.training.weights import trainable_model
 
 
-def learn(gains, start):
-    logit = torch.tensor(start, requires_grad=True)
-    optimizer = torch.optim.SGD([logit], 2)
-    for _ in range(300):
-        optimizer.zero_grad()
-        choice_loss(torch.nn.functional.logsigmoid(logit).expand(len(gains)), torch.tensor(gains)).backward()
-        optimizer.step()
-    return logit.sigmoid().item()
-
-
-@pytest.mark.parametrize("start", [-30.0, 0.0, 12.0])
-@pytest.mark.parametrize(("gains", "p_skip"), [([-0.1, -0.1, -0.1, 0.9], 0.25), ([-0.1, -0.6, 0.4, -0.1], 2 / 3)])
-def test_the_choice_settles_on_the_side_that_pays_even_from_a_collapse(gains, p_skip, start):
-    assert learn(gains, start) == pytest.approx(p_skip, abs=1e-3)
-
-
-def test_a_certain_skip_has_a_finite_loss():
-    assert choice_loss(torch.zeros(2), torch.tensor([0.5, -0.5])).isfinite()
-
-
-@pytest.mark.parametrize("choice", ["in grpo", "later"])
 @pytest.mark.parametrize(("beta", "corrected"), [(0, False), (0.5, False), (0.5, True)])
 @pytest.mark.parametrize(("loss_type", "per_pass"), [("grpo", 1), ("grpo", 2), ("dr_grpo", 1)])
-def test_a_routed_step_has_the_loss_and_gradient_of_its_formula(
-    project, tiny, loss_type, per_pass, beta, corrected, choice
-):
+def test_a_routed_step_has_the_loss_and_gradient_of_its_formula(project, tiny, loss_type, per_pass, beta, corrected):
     """One thought of the first group is wrong, and one skip of the second."""
     source = model_source(project, tiny("qwen2_5_vl"))
     prompter, work = source.prompter, tasks(source, project.root)[:2]
     blocks = ["<think>Two and one.</think>", "<think>Some.</think>", SKIP, SKIP] * 2
     completions = [prompter.target(f"{b}<answer>{a}</answer>") for b, a in zip(blocks, "34333334", strict=True)]
-    advantages, gains = [0.5, -0.5, 0, 0, 0, 0, 0.5, -0.5], [-0.6, 0.4]
+    advantages = [0.5, -0.5, 0, 0, 0, 0, 0.5, -0.5]
     shape = {"prompts_per_step": 2, "prompts_per_pass": per_pass, "generations": 4, "max_tokens": 60}
     trl = {"loss_type": loss_type, "use_bias_correction_kl": corrected}
-    settings = Grpo(steps=1, beta=beta, learning_rate=1e-3, think_price=0.1, scale_rewards=False, trl=trl, **shape)
+    settings = Grpo(steps=1, beta=beta, learning_rate=1e-3, scale_rewards=False, trl=trl, **shape)
     rewards, args = (
-        GroupRewards(settings, Scorer(project), prompter, RolloutLog([])),
+        GroupRewards(settings, Scorer(project), prompter, RolloutLog([]), both_modes=True),
         grpo_config(settings, arguments(project, False)),
     )
     model = trainable_model(source, "base", TUNINGS["lora"], 0)
-    options = {"ours": True, "trains_choice": choice == "in grpo"}
-    ours = one_step(scripted_trainer(model, source, TUNINGS["lora"], work, completions, args, rewards, **options))
+    ours = one_step(scripted_trainer(model, source, TUNINGS["lora"], work, completions, args, rewards, ours=True))
 
     disturb(model := trainable_model(source, "base", TUNINGS["lora"], 0))
     base = source.load().requires_grad_(False)
@@ -67,9 +41,7 @@ def test_a_routed_step_has_the_loss_and_gradient_of_its_formula(
         kl = (to_reference - to_reference.log() - 1) * (ratio if corrected else 1)
         loss += (beta * kl - advantage * ratio)[forced:].sum() / (len(ids) if loss_type == "grpo" else 60) / 8
         if index % 4 == 3:
-            p_skip, gain = log_probs[forcing.decision].double().sum().exp(), gains[index // 4]
-            loss -= abs(gain) * (1 - p_skip if gain > 0 else p_skip).log() / 2 * (choice == "in grpo")
-            chances.append(p_skip.item())
+            chances.append(log_probs[forcing.decision].double().sum().exp().item())
     loss.backward()
     assert_same(ours, (loss.item(), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}))
     # The engine never samples the image token, which adds a little to every other.
@@ -77,18 +49,12 @@ def test_a_routed_step_has_the_loss_and_gradient_of_its_formula(
 
 
 def test_half_of_each_group_is_forced_each_way(project, tiny):
-    experiment = tiny_experiment(project, tiny("qwen2_5_vl"))
+    experiment = tiny_experiment(project, tiny("qwen2_5_vl"), choice={})
     experiment["grpo"] |= {"think_price": 0.25, "generations": 4, "max_tokens": 32}
     write_experiment(project, experiment)
-    run(project, stages=["dataset", "thoughts", "corpus", "sft", "grpo"])
+    run(project, stages=["dataset", "thoughts", "corpus", "sft", "skip_sft", "grpo"])
     figures = f"count(*), count_if(completion like '{SKIP}%'), count_if(completion like '<think%'), max(reward)"
     assert sql(project, f"select mode, {figures} from rollouts group by all order by all") == [
         ("skip", 8, 8, 8, 0),
-        ("think", 8, 0, 8, -0.25),
+        ("think", 8, 0, 8, 0),
     ]
-
-
-@pytest.mark.parametrize(("keys", "cause"), [({"generations": 5}, "even"), ({"skip_bonus": 0.2}, "Keep one")])
-def test_what_cannot_be_routed_is_refused(project, keys, cause):
-    write_experiment(project, {"model": "a/b", "dataset": {"source": "scenes"}, "grpo": {"think_price": 0.1, **keys}})
-    assert cause in plan(project).broken["exp"]

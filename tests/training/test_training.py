@@ -21,11 +21,11 @@ from tests.helpers import (
 from ton_pipeline.errors import TonError
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.packed.backends.cpu.lean_layers import LeanLayers
-from ton_pipeline.stages.inputs import model_of
-from ton_pipeline.training import loop as training
+from ton_pipeline.stages.inputs import model_of, training_run_of
+from ton_pipeline.stages.sft import corpus_of
+from ton_pipeline.training import loop
 from ton_pipeline.training.grpo import run as grpo
 from ton_pipeline.training.settings import Tuning
-from ton_pipeline.training.sft.run import training_rows
 from ton_pipeline.training.step_log import StepLog
 from ton_pipeline.training.weights import save_weights, trainable_model
 
@@ -47,8 +47,9 @@ LEARNS = {
 def sft_rows(project, events=None):
     run(project, stages=BEFORE_SFT)
     job = job_of(project, "sft", events)
-    prompter = model_of(job).prompter
-    return prompter, *training_rows(job, prompter)
+    corpus = corpus_of(job, trained := training_run_of(job))
+    rows, dropped = [(each.prompt, each.ids) for each in corpus.targets], [each.dropped for each in corpus.targets]
+    return trained.source.prompter, rows, dropped, corpus.rejects
 
 
 def test_labels_are_exactly_the_target_and_the_end_token_even_when_pad_is_eos(project, tiny):
@@ -195,7 +196,7 @@ def test_every_stage_runs(project, tiny, family, overrides):
 
 
 def test_the_schedule_shows_every_example_once_an_epoch():
-    order = training.schedule(10, 5, 4, seed=0)
+    order = loop.schedule(10, 5, 4, seed=0)
     assert sorted(order[:10]) == sorted(order[10:]) == list(range(10))
     assert order[:10] != order[10:]
 
@@ -229,7 +230,7 @@ def test_trainer_options_and_trackers_pass_through(project, tiny, monkeypatch):
 def test_a_skip_rate_at_either_extreme_brings_a_warning(project, rates, warning):
     write_experiment(project, {"model": "a/b", "dataset": {"source": "scenes"}})
     step = {"format_rate": 1, "flat_group_rate": 0, "reward": 2, "accuracy": 1, "mean_tokens": 9}
-    grpo._metrics(job_of(project, "grpo", events := []), [step | {"skip_rate": rate} for rate in rates])
+    grpo._metrics([step | {"skip_rate": rate} for rate in rates], (warnings := []).append, both_modes=False)
     assert [warning in event.text for event in events] == [True] * bool(warning)
 
 

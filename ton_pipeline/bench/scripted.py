@@ -38,7 +38,6 @@ def scripted_trainer(
     *,
     ours: bool,
     sharded: bool = False,
-    trains_choice: bool = True,
 ) -> Any:
     """Each task comes once, in order. `completions` has each task's group in turn."""
     share = args.generation_batch_size // ranks.count()
@@ -49,20 +48,8 @@ def scripted_trainer(
         decoding = source.packed(source.load(), train_vision=tuning.vision) if sharded else packed
         plain = GenerateEngine(decoding.model, source.prompter)
         inner = plain if isinstance(decoding, PlainModel) else PackedDecoder(decoding)
-        routed = rewards.settings.think_price is not None
-        return PackedGrpoTrainer(
-            model,
-            packed,
-            source.prompter,
-            _ScriptedEngine(inner, script),
-            tasks,
-            order,
-            args,
-            rewards,
-            sharded=sharded,
-            routed=routed,
-            trains_choice=trains_choice,
-        )
+        engine = _ScriptedEngine(inner, script)
+        return PackedGrpoTrainer(model, packed, source.prompter, engine, tasks, order, args, rewards, sharded=sharded)
     generate = model.generate
 
     def steered(**inputs: Any) -> Any:

@@ -32,7 +32,7 @@ from ton_pipeline.project import Project
 from ton_pipeline.runtime.experiment.settings import Image as ImageLimits
 from ton_pipeline.runtime.params import ModelParams, PointFormat, edited
 from ton_pipeline.runtime.store.pins import pin
-from ton_pipeline.training import loop as training
+from ton_pipeline.training import loop
 from ton_pipeline.training.grpo.groups import GroupRewards, RolloutLog, Task
 from ton_pipeline.training.grpo.run import grpo_config
 from ton_pipeline.training.grpo.settings import Grpo
@@ -130,7 +130,7 @@ class Side:
                         (self._task(group, image).prompt, self.prompter.target(group["completions"][0].strip()))
                     )
             size = 3 * SFT_IMAGES
-            order += [len(rows) - size + index for index in training.schedule(size, 2, size, 0)]
+            order += [len(rows) - size + index for index in loop.schedule(size, 2, size, 0)]
         settings, steps = Sft(batch_size=8, learning_rate=1e-6), 2 * 3 * SFT_IMAGES // 8
         args = sft_config(settings, steps * len(self.steps), self._arguments())
         model = trainable_model(self.source, "base", self.tuning, 0)
@@ -168,7 +168,7 @@ class Side:
         trainer.train()
 
     def _arguments(self) -> dict[str, Any]:
-        return training.arguments(self.project.root / "trainer", 0, self.source.params.precision)
+        return loop.arguments(self.project.root / "trainer", 0, self.source.params.precision)
 
     def _source(self) -> ModelSource:
         image, prompt = ImageLimits(max_pixels=self.workload.side**2), PointFormat(coordinates="auto")

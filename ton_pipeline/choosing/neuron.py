@@ -10,17 +10,12 @@ No later layer reads the result, so thoughts and answers stay as they were measu
 first token less the highest other logit. Shapes: N prompts, T other positions, H the hidden state, V the vocabulary.
 """
 
-import shutil
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ton_pipeline.models.last_layer import LastLayer
-from ton_pipeline.runtime.store.files import read_json, write_json
 
 OPEN, SHUT = 16.0, -32.0
 """The gate's input at the deciding position, and the most that it is elsewhere."""
@@ -30,21 +25,22 @@ RIDGE = 0.1
 """Of the fit of u, against the variance of the features."""
 STARTS, CHUNK = 4, 512
 """How many of each prompt's likeliest tokens keep their order, and how many positions are worked on at once."""
-WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 
 class Neuron:
+    """Takes over the neuron `index` of `mlp`. It is silent until `write` is called."""
+
     @torch.no_grad()
-    def __init__(self, last: LastLayer, skip: int, deciding_NH: Tensor, elsewhere_TH: Tensor) -> None:
+    def __init__(self, last: LastLayer, skip: int, deciding_NH: Tensor, negatives_TH: Tensor) -> None:
         """`skip` is a skip's first token. The tensors are hidden states before the last MLP."""
         self._last, self._skip, self._deciding_NH = last, skip, deciding_NH
-        self._head, self._logits = last.head, last.logits
-        mlp, input_NH, input_TH = last.mlp, last.before(deciding_NH), last.before(elsewhere_TH)
+        self._head, self._logits, self.mlp = last.head, last.logits, last.mlp
+        mlp, input_NH, input_TH = last.mlp, last.before(deciding_NH), last.before(negatives_TH)
         use_I = sum(
             (mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)).float().square().sum(0)
             for x in torch.cat([input_NH, input_TH]).split(CHUNK)
         )
-        self._index = int((use_I * mlp.down_proj.weight.float().square().sum(0)).argmin())
+        self.index = int((use_I * mlp.down_proj.weight.float().square().sum(0)).argmin())
         self._before = {name: weight.clone() for name, weight in self._weights().items()}
         self._weights()["down_proj"].zero_()
 
@@ -56,8 +52,8 @@ class Neuron:
         self._whitened_NH = features_NH / (variance_H + 0.01 * variance_H.mean()) / features_NH.shape[1]
         self._kernel_NN = (self._whitened_NH @ features_NH.T).cpu()
 
-    def follower(self, seen_N: Tensor) -> Callable[[Tensor], Tensor]:
-        """From target margins of the seen prompts to the margins that the other prompts would then get."""
+    def predictor(self, seen_N: Tensor) -> Callable[[Tensor], Tensor]:
+        """A function from target margins of the seen prompts to the margins that the others would then get."""
         smoother = torch.linalg.solve(_ridged(self._kernel_NN[seen_N][:, seen_N]), self._kernel_NN[seen_N][:, ~seen_N])
         return lambda target: self._margin_N[~seen_N] + (target - self._margin_N[seen_N]) @ smoother
 
@@ -72,14 +68,12 @@ class Neuron:
             reached = (self.margins() - self._margin_N) @ meant_N / (meant_N @ meant_N).clamp(min=1e-12)
             self._weights()["up_proj"].div_(float(reached.clamp(0.5, 2)))
 
-    @torch.no_grad()
     def margins(self) -> Tensor:
-        parts = []
-        for logits_BV in map(self._logits, self._deciding_NH.split(CHUNK)):
-            skip_B = logits_BV[:, self._skip].clone()
-            logits_BV[:, self._skip] = -torch.inf
-            parts.append(skip_B - logits_BV.amax(-1))
-        return torch.cat(parts).cpu().double()
+        return self._skip_less(torch.amax)
+
+    def p_skip(self, margin_N: Tensor) -> Tensor:
+        """The probability of the skip's first token, if the prompts had these margins."""
+        return (margin_N + self._skip_less(torch.logsumexp) - self.margins()).sigmoid()
 
     @torch.no_grad()
     def unchanged(self, hidden_TH: Tensor) -> float:
@@ -91,30 +85,23 @@ class Neuron:
             tokens.append(torch.cat([self._logits(part).argmax(-1) for part in hidden_TH.split(CHUNK)]))
         return float((tokens[0] == tokens[1]).double().mean())
 
-    def extend_adapter(self, model: Any, before: Path, folder: Path) -> None:
-        """Copies the adapter that was merged into the model, with one more rank, which holds the neuron's change."""
-        shutil.copytree(before, folder)
-        weights, config = load_file(folder / WEIGHTS), read_json(folder / CONFIG)
-        scale, rank = config["lora_alpha"] / config["r"], config["r"] + 1
-        changes = {
-            name: (weight.float() - self._before[name]).cpu() / scale for name, weight in self._weights().items()
-        }
-        mlp = next(name for name, module in model.named_modules() if module is self._last.mlp)
-        for key, weight in weights.items():
-            is_a = "lora_A" in key
-            added = weight.new_zeros(weight.shape[is_a])
-            for name in (name for name in changes if f".{mlp}.{name}." in key):
-                if is_a == (name == "down_proj"):
-                    added[self._index] = 1
-                else:
-                    added.copy_(changes[name])
-            weights[key] = torch.cat([weight, added[None]]) if is_a else torch.cat([weight, added[:, None]], dim=1)
-        save_file(weights, folder / WEIGHTS, {"format": "pt"})
-        write_json(folder / CONFIG, config | {"r": rank, "lora_alpha": round(scale * rank)})
+    def changes(self) -> dict[str, Tensor]:
+        """What writing has added to g, u and d, by the name of their layer."""
+        return {name: (weight.float() - self._before[name]).cpu() for name, weight in self._weights().items()}
+
+    @torch.no_grad()
+    def _skip_less(self, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
+        """For each prompt, the skip's logit less a reduction of the other logits."""
+        parts = []
+        for logits_BV in map(self._logits, self._deciding_NH.split(CHUNK)):
+            skip_B = logits_BV[:, self._skip].clone()
+            logits_BV[:, self._skip] = -torch.inf
+            parts.append(skip_B - reduce(logits_BV, -1))
+        return torch.cat(parts).cpu().double()
 
     def _weights(self) -> dict[str, Tensor]:
         """Views of g, u and d."""
-        mlp, index = self._last.mlp, self._index
+        mlp, index = self._last.mlp, self.index
         rows = {name: getattr(mlp, name).weight[index] for name in ("gate_proj", "up_proj")}
         return rows | {"down_proj": mlp.down_proj.weight[:, index]}
 
@@ -132,17 +119,20 @@ class Neuron:
         return direction_H
 
 
-def _gate(open_NH: Tensor, shut_TH: Tensor) -> Tensor:
+def _gate(positives_NH: Tensor, negatives_TH: Tensor) -> Tensor:
     """Minimises mean (g·x - OPEN)² at the decisions + mean max(0, g·x - SHUT)² elsewhere, by Newton's method."""
-    weight = 100 / len(shut_TH)  # one position that is not shut spoils a completion
-    moment_HH, pull_H = open_NH.T @ open_NH / len(open_NH), OPEN * open_NH.mean(0)
-    moment_HH += GATE_RIDGE * len(moment_HH) ** 0.5 * (shut_TH.square().mean(0) + open_NH.square().mean(0)).diag()
-    active_T = torch.ones_like(shut_TH[:, 0], dtype=torch.bool)
+    weight = 100 / len(negatives_TH)  # one position that is not shut spoils a completion
+    moment_HH, pull_H = positives_NH.T @ positives_NH / len(positives_NH), OPEN * positives_NH.mean(0)
+    moment_HH += (
+        GATE_RIDGE * len(moment_HH) ** 0.5 * (negatives_TH.square().mean(0) + positives_NH.square().mean(0)).diag()
+    )
+    active_T = torch.ones_like(negatives_TH[:, 0], dtype=torch.bool)
     for _ in range(GATE_ROUNDS):
-        active_SH = shut_TH[active_T]
+        active_SH = negatives_TH[active_T]
         system_HH = moment_HH + weight * active_SH.T @ active_SH
         gate_H: Tensor = torch.linalg.solve(system_HH, pull_H + weight * SHUT * active_SH.sum(0))
-        if torch.equal(active_T, active_T := shut_TH @ gate_H > SHUT):
+        was_active_T, active_T = active_T, negatives_TH @ gate_H > SHUT
+        if torch.equal(was_active_T, active_T):
             break
     return gate_H
 

@@ -29,18 +29,18 @@ class Probe:
     fold_N: Tensor
 
     @classmethod
-    def of(cls, features_LND: Tensor, image_N: Tensor) -> Self:
-        """Each feature is standardised. Examples that have the same image share a fold."""
-        products_NN = torch.zeros(len(image_N), len(image_N), dtype=torch.float64)
+    def of(cls, features_LND: Tensor, subject_N: Tensor) -> Self:
+        """Each feature is standardised. Examples with the same subject, such as an image, share a fold."""
+        products_NN = torch.zeros(len(subject_N), len(subject_N), dtype=torch.float64)
         for features_ND in features_LND:
             centred_ND = features_ND.double() - features_ND.double().mean(0)
             variance_D = centred_ND.square().mean(0)
             products_NN += (centred_ND / (variance_D + 0.01 * variance_D.mean() + 1e-20) @ centred_ND.T).cpu()
-        return cls(products_NN / products_NN.diag().mean().clamp(min=1e-12) + INTERCEPT, image_N % FOLDS)
+        return cls(products_NN / products_NN.diag().mean().clamp(min=1e-12) + INTERCEPT, subject_N % FOLDS)
 
     @property
     def folds(self) -> list[Tensor]:
-        """For each, which examples are seen."""
+        """For each fold of cross-validation, which examples are seen."""
         return [self.fold_N != fold for fold in self.fold_N.unique()]
 
     def scores(self, gain_N: Tensor, strength: float, seen_N: Tensor | None = None) -> Tensor:

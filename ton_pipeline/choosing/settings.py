@@ -1,33 +1,16 @@
 """The keys under `choice`."""
 
-from typing import Annotated, Self
+from typing import Annotated
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from ton_pipeline.runtime.experiment.section import Section
-from ton_pipeline.training.grpo.settings import GrpoKeys
-from ton_pipeline.training.settings import MAX_RANK
 
 
 class Choice(Section):
-    """Fits the choice after GRPO. `choice: {}` turns it on, and so do `grpo.token_price` and `grpo.token_budget`."""
+    """Fits the choice of when to think. `choice: {}` turns it on, and so does a price or budget under `grpo`."""
 
+    max_loss: Annotated[float, Field(ge=0, lt=1)] = 0.01
+    """Without a price or budget, it spends the fewest tokens that keep accuracy within this much of always thinking."""
     examples: Annotated[int, Field(ge=2, le=4096)] = 1024
-    """The most training examples on which a thought's gain is measured."""
-
-
-class ChoiceKeys(GrpoKeys):
-    choice: Choice | None = None
-
-    @model_validator(mode="after")
-    def _choice_has_a_price(self) -> Self:
-        if self.choice is None and self.grpo and (self.grpo.token_price is not None or self.grpo.token_budget):
-            self.choice = Choice()
-        if self.choice and not (self.grpo and self.grpo.price_key()):
-            raise ValueError(
-                "`choice` needs a price to train towards. Set `grpo.think_price`, `grpo.token_price` or "
-                "`grpo.token_budget` beside it, or move `choice` into the arms that have one."
-            )
-        if self.choice and self.tuning.method == "lora" and self.tuning.rank == MAX_RANK:
-            raise ValueError(f"`choice` adds one to the LoRA rank. Make `tuning.rank` at most {MAX_RANK - 1}.")
-        return self
+    """The most held-out examples on which a thought's gain is measured."""

@@ -1,20 +1,15 @@
 """Greedy completions of a checkpoint in each mode, kept in shards."""
 
-import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from ton_pipeline.answers.completion import thought_so_far
-from ton_pipeline.engines.factory import RequestLimits, open_engine
+from ton_pipeline.engines.factory import RequestLimits
+from ton_pipeline.engines.shards import ShardedRunner
 from ton_pipeline.hashing import digest
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.packed.sequences import Engine, Prompt, Request
-from ton_pipeline.runtime.job import Job
-from ton_pipeline.runtime.params import ModelParams
 from ton_pipeline.runtime.store.tables import Record
-from ton_pipeline.runtime.workers.shards import Compute, in_shards
-from ton_pipeline.stages.inputs import model_of
 
 REMOTE_SHARD = 256
 Prompts = dict[str, Prompt]
@@ -62,26 +57,18 @@ def predict(
 
 
 def complete(
-    job: Job[ModelParams],
-    source: ModelSource,
-    checkpoint: str,
-    asked: Sequence[Prompts],
-    max_tokens: int,
-    batch_size: int,
+    runner: ShardedRunner, checkpoint: str, asked: Sequence[Prompts], max_tokens: int, batch_size: int
 ) -> list[dict[str, Record]]:
-    """`predict` on the job's engine. Shards are keyed by the weights, so arms that share a checkpoint share them."""
+    """`predict` in shards. They are keyed by the weights, so arms that share a checkpoint share them."""
+
+    def work(engine: Engine, source: ModelSource, batch: list[Prompts]) -> list[dict[str, Record]]:
+        return predict(engine, source.prompter, batch, max_tokens, untrained=checkpoint == "base")
+
+    source = runner.source
     keys = [digest({mode: prompt_key(prompt) for mode, prompt in prompts.items()}) for prompts in asked]
     limits = RequestLimits.of((prompt for prompts in asked for prompt in prompts.values()), max_tokens)
-    identity = digest(source.identity(checkpoint), source.engine, max_tokens, job.params.version)
+    identity = digest(source.identity(checkpoint), source.engine, max_tokens, source.params.version)
     size = batch_size if source.engine == "transformers" else REMOTE_SHARD
-    start = functools.partial(_predictor, checkpoint=checkpoint, limits=limits, max_tokens=max_tokens)
-    folder, tasks = job.project.cache / "predictions" / identity, dict(zip(keys, asked, strict=True))
-    results = in_shards(job, checkpoint, folder, tasks, start, size)
+    folder, tasks = source.project.cache / "predictions" / identity, dict(zip(keys, asked, strict=True))
+    results = runner.run(checkpoint, folder, tasks, runner.engine_at(checkpoint, limits), work, size)
     return [results[key] for key in keys]
-
-
-@contextmanager
-def _predictor(job: Job[ModelParams], checkpoint: str, limits: RequestLimits, max_tokens: int) -> Iterator[Compute]:
-    source = model_of(job.quiet())
-    with open_engine(source, job.placement, checkpoint, limits) as engine:
-        yield lambda batch: predict(engine, source.prompter, batch, max_tokens, untrained=checkpoint == "base")

@@ -7,13 +7,13 @@ dataset:
   source: scenes
   task: receipts
   scenes: 820
-  fractions: {validation: 0.08, test: 0.3}
-  limit: {train: 440, validation: 48, test: 200}
+  fractions: {validation: 0.14, test: 0.3}
+  limit: {train: 440, validation: 96, test: 200}
 thoughts: {max_tokens: 48}
 
 corpus:
   dropout: 0.5
-sft: {steps: 100, batch_size: 8, learning_rate: 0.001}
+sft: {steps: 80, batch_size: 8, learning_rate: 0.001}
 grpo:
   steps: 12
   prompts_per_step: 4
@@ -23,7 +23,7 @@ grpo:
   max_tokens: 64
 evaluate: {max_tokens: 64, checkpoints: [grpo], batch_size: 64, timed: 4}
 
+# The planner adds the baseline `always-think`: the same model, trained on all its thoughts.
 arms:
   routed:
-    grpo: {think_price: 0.1}  # a thought must gain 10 points of accuracy to be worth it
-    choice: {examples: 192}
+    choice: {}  # think only as often as it takes to stay within a point of always thinking

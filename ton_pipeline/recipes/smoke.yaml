@@ -17,3 +17,4 @@ grpo:
   max_tokens: 48
   min_format_rate: 0
 evaluate: {max_tokens: 48, timed: 1}
+report: {baseline: false}

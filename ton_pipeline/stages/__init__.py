@@ -10,6 +10,7 @@ STAGES = load_stages(
         "pass_rates",
         "corpus",
         "sft",
+        "skip_sft",
         "grpo",
         "gains",
         "choice",

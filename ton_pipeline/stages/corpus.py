@@ -1,14 +1,19 @@
-"""The declaration of the corpus stage."""
+"""The stage `corpus`."""
 
 import math
+import shutil
 
+from ton_pipeline.answers.completion import SKIP
 from ton_pipeline.runtime.job import Job, Metrics
 from ton_pipeline.runtime.params import Params
 from ton_pipeline.runtime.planner import Scope
 from ton_pipeline.runtime.stage import Planned, Preview, Quality, Stage
 from ton_pipeline.runtime.store.artifacts import Artifact
-from ton_pipeline.runtime.store.tables import FLAG, TEXT, Table
-from ton_pipeline.thoughts.dropout_keys import CorpusKeys, Dropout
+from ton_pipeline.runtime.store.tables import FLAG, TEXT, Record, Table
+from ton_pipeline.stages.keys import PipelineKeys
+from ton_pipeline.stages.pass_rates import pass_rates_of
+from ton_pipeline.stages.thoughts import STYLE, THOUGHTS
+from ton_pipeline.thoughts.settings import Dropout
 
 CORPUS = Table("corpus", {"example_id": TEXT, "thought": TEXT, "dropped": FLAG})
 
@@ -19,9 +24,9 @@ class CorpusParams(Params):
 
 
 class CorpusStage(Stage[CorpusParams]):
-    """The SFT corpus, in which thought dropout has turned some thoughts into skips."""
+    """The SFT corpus, in which thought dropout has turned some thoughts into skips, unless `skip_sft` follows."""
 
-    keys = CorpusKeys
+    keys = PipelineKeys
     tables = (CORPUS,)
     preview = Preview(CORPUS, ["thought", "dropped"])
     quality_check = "realised_dropout", "The share of skips is within three standard errors of `corpus.dropout`."
@@ -29,9 +34,12 @@ class CorpusStage(Stage[CorpusParams]):
     def plan(self, scope: Scope) -> Planned[CorpusParams] | None:
         if "thoughts" not in scope.nodes:
             return None
-        corpus = scope.keys(CorpusKeys).corpus
-        params = CorpusParams(corpus=Dropout(dropout=corpus.dropout, adaptive=corpus.adaptive), seed=scope.seed)
-        return Planned(params, {name: scope.nodes.get(name) for name in ("thoughts", "pass_rates")})
+        keys, thoughts = scope.keys(PipelineKeys), scope.nodes["thoughts"]
+        if keys.thoughts_first:
+            return Planned(CorpusParams(corpus=Dropout(dropout=0), seed=scope.seed), {"thoughts": thoughts})
+        dropout = Dropout(dropout=keys.corpus.dropout, adaptive=keys.corpus.adaptive)
+        parents = {"thoughts": thoughts, "pass_rates": scope.nodes.get("pass_rates")}
+        return Planned(CorpusParams(corpus=dropout, seed=scope.seed), parents)
 
     def quality(self, params: CorpusParams, artifact: Artifact) -> Quality:
         asked, realised = params.corpus.dropout, artifact.metrics["skip_rate"]
@@ -39,9 +47,19 @@ class CorpusStage(Stage[CorpusParams]):
         return Quality(abs(realised - asked) <= margin, {"asked": asked, "realised": realised})
 
     def run(self, job: Job[CorpusParams]) -> Metrics:
-        from ton_pipeline.thoughts.dropout import run
+        from ton_pipeline.thoughts.dropout import dropout_rates, thought_dropout
 
-        return run(job)
+        thoughts = {row["example_id"]: row["thought"] for row in THOUGHTS.read(job.inputs["thoughts"])}
+        records: list[Record] = []
+        for name, rate in dropout_rates(list(thoughts), job.params.corpus.dropout, pass_rates_of(job)).items():
+            thought = thought_dropout(name, thoughts[name], rate, job.params.seed)
+            records.append({"example_id": name, "thought": thought, "dropped": thought == SKIP})
+        CORPUS.write(job.out, records)
+        if (style := job.inputs["thoughts"].folder / STYLE).exists():
+            shutil.copyfile(style, job.out / STYLE)
+        job.progress("examples", len(records), len(records))
+        skips = sum(record["dropped"] for record in records)
+        return {"examples": len(records), "skips": skips, "skip_rate": skips / len(records)}
 
 
 STAGE = CorpusStage()

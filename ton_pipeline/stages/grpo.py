@@ -1,51 +1,32 @@
-"""The declaration of the grpo stage."""
+"""The stage `grpo`."""
 
+from pathlib import Path
 from typing import Any
 
-from ton_pipeline.choosing.settings import ChoiceKeys
 from ton_pipeline.data.schema import REJECTS
 from ton_pipeline.errors import TonError
 from ton_pipeline.example import Example
 from ton_pipeline.runtime.experiment.placement import Placement
 from ton_pipeline.runtime.footprint import SKIP_TOKENS, Footprint, Steps
 from ton_pipeline.runtime.job import Job, Metrics
+from ton_pipeline.runtime.params import edited
 from ton_pipeline.runtime.planner import Scope
 from ton_pipeline.runtime.stage import Planned, Preview, Quality, Stage
-from ton_pipeline.runtime.store.artifacts import Artifact
-from ton_pipeline.runtime.store.tables import FLAG, INT, REAL, TEXT, Table
+from ton_pipeline.runtime.store.artifacts import Artifact, Store
 from ton_pipeline.stages.checks import WELL_FORMED, ModelCheck, well_formed
 from ton_pipeline.stages.dataset import kinds_of
-from ton_pipeline.stages.scores_keys import ScoresKeys, Scoring
-from ton_pipeline.training.grpo.settings import Grpo, GrpoKeys
-from ton_pipeline.training.tables import (
-    STEPS,
-    TIMINGS,
-    TRIAL_STEPS,
-    VALIDATIONS,
-    ValidatedParams,
-    check_batch,
-    training_fields,
-)
-
-ROLLOUTS = Table(
-    "rollouts",
-    {
-        "step": INT,
-        **dict.fromkeys(("example_id", "mode", "completion"), TEXT),
-        "reward": REAL,
-        **dict.fromkeys(("skipped", "correct", "format_ok", "truncated"), FLAG),
-        "completion_tokens": INT,
-    },
-    name="rollouts",
-    description="Every completion that GRPO sampled.",
-)
+from ton_pipeline.stages.inputs import scorer_of, training_run_of
+from ton_pipeline.stages.keys import PipelineKeys, Scoring
+from ton_pipeline.stages.params import TRIAL_STEPS, TrainingParams, check_batch, training_fields
+from ton_pipeline.training.grpo.settings import Grpo
+from ton_pipeline.training.tables import ROLLOUTS, STEPS, TIMINGS, VALIDATIONS
 
 
-class GrpoParams(ValidatedParams):
+class GrpoParams(TrainingParams):
     grpo: Grpo
     scoring: Scoring
     choice_follows: bool = False
-    """Then GRPO only improves the answers of each mode, and knows no price."""
+    """Then half of each group is forced to think and half to skip, and GRPO only improves the answers of each mode."""
 
     @property
     def engine(self) -> str:
@@ -55,40 +36,45 @@ class GrpoParams(ValidatedParams):
 class GrpoStage(Stage[GrpoParams]):
     """The model after GRPO, which has learned from rewards."""
 
-    keys = GrpoKeys
+    keys = PipelineKeys
     trains = True
     tables = (STEPS, TIMINGS, VALIDATIONS, ROLLOUTS, REJECTS)
     preview = Preview(ROLLOUTS, ["step", "completion", "reward"], curves=["reward", "skip_rate", "mean_tokens"])
     quality_check = WELL_FORMED
 
     def plan(self, scope: Scope) -> Planned[GrpoParams] | None:
-        if not (grpo := scope.keys(GrpoKeys).grpo):
+        keys = scope.keys(PipelineKeys)
+        if not (grpo := keys.grpo):
             return None
-        follows = scope.keys(ChoiceKeys).choice is not None
-        tuning = scope.keys(GrpoKeys).tuning
-        embedded = (
-            "`tuning.bits: 4`"
-            if tuning.bits
-            else tuning.vision and tuning.method == "lora" and "LoRA on the vision tower"
-        )
-        if embedded and grpo.engine in ("vllm", "server"):
-            raise TonError(f"grpo.engine: with {embedded} the trainer samples its own rollouts. Remove it.")
-        engine = "transformers" if embedded else scope.engine("grpo", grpo.engine)
-        own = {"engine": engine, "token_price": None, "token_budget": None}
+        follows = keys.choice is not None
+        # Every price gives the same parameters, so that changing one repeats no training.
+        prices = {"think_price": 0.0 if follows else None, "token_price": None, "token_budget": None}
         params = GrpoParams(
             **training_fields(scope),
-            grpo=grpo.model_copy(update=own | ({"think_price": 0.0} if follows else {})),
-            scoring=scope.keys(ScoresKeys).scoring,
+            grpo=grpo.model_copy(update={"engine": _engine(scope, grpo), **prices}),
+            scoring=keys.scoring,
             choice_follows=follows,
-            validation=scope.keys(GrpoKeys).validation,
+            validation=keys.validation,
         )
         fast_only = "grpo.engine" if grpo.engine in ("vllm", "server") else None
         return Planned(
             params,
-            {name: scope.nodes.get(name) for name in ("dataset", "sft")},
+            {"dataset": scope.nodes["dataset"], "sft": scope.nodes.get("skip_sft") or scope.nodes.get("sft")},
             [params.prompt.template, *kinds_of(scope), *grpo.rewards],
-            check=ModelCheck.of_training(scope, grpo.max_tokens, fast_only, fits_choice=follows),
+            check=ModelCheck.of_training(scope, grpo.max_tokens, fast_only),
         )
+
+    def run(self, job: Job[GrpoParams]) -> Metrics:
+        from ton_pipeline.training.grpo.run import train_grpo
+
+        params, run = job.params, training_run_of(job)
+        if "sft" in job.inputs and (rate := job.inputs["sft"].metrics["format_rate"]) < params.grpo.min_format_rate:
+            raise TonError(
+                f"The SFT model is well-formed on {rate:.0%} of its probes, so GRPO would find no format to reward. "
+                "Raise `sft.epochs` or `sft.learning_rate`, or set `grpo.min_format_rate: 0` to go on regardless."
+            )
+        scorer = scorer_of(run.source, params.scoring)
+        return train_grpo(run, params.grpo, scorer, _shorter_run(job), both_modes=params.choice_follows)
 
     def check(self, params: GrpoParams, placement: Placement) -> None:
         check_batch("grpo.prompts_per_step", params.grpo.prompts_per_step, placement)
@@ -100,7 +86,7 @@ class GrpoStage(Stage[GrpoParams]):
 
     def footprint(self, params: GrpoParams) -> Footprint:
         grpo, fit = params.grpo, "prompts_per_pass" not in params.grpo.model_fields_set
-        skips = grpo.generations // 2 if grpo.price_key() else 0
+        skips = grpo.generations // 2 if params.choice_follows else 0
         lengths = (grpo.max_tokens,) * (grpo.generations - skips) + (min(SKIP_TOKENS, grpo.max_tokens),) * skips
         checkpointing = grpo.trl.activation_checkpointing
         steps = Steps("grpo.prompts_per_pass", grpo.prompts_per_pass, fit, checkpointing, reference=grpo.beta > 0)
@@ -115,10 +101,31 @@ class GrpoStage(Stage[GrpoParams]):
     def work(self, params: GrpoParams, examples: list[Example]) -> float:
         return params.grpo.steps
 
-    def run(self, job: Job[GrpoParams]) -> Metrics:
-        from ton_pipeline.training.grpo.run import run
 
-        return run(job)
+def _engine(scope: Scope, grpo: Grpo) -> str:
+    """vLLM can follow neither weights of 4 bits nor an adapter on the vision tower."""
+    tuning = scope.keys(PipelineKeys).tuning
+    if not tuning.bits and not (tuning.vision and tuning.method == "lora"):
+        return str(scope.engine("grpo", grpo.engine))
+    if grpo.engine in ("vllm", "server"):
+        cause = "`tuning.bits: 4`" if tuning.bits else "LoRA on the vision tower"
+        raise TonError(f"grpo.engine: with {cause} the trainer samples its own rollouts. Remove it.")
+    return "transformers"
+
+
+def _shorter_run(job: Job[GrpoParams]) -> Path | None:
+    """The end state of the longest stored run that differs from this one only by having fewer steps.
+
+    At a constant learning rate that run is the start of this one, so raising `grpo.steps` continues it.
+    """
+    params, parents = job.params, {name: each.content for name, each in job.inputs.items()}
+    shorter = {}
+    for run in Store(job.project.store).outputs_of(job.stage.name):
+        steps, file = run.parameters["grpo"]["steps"], job.project.end_state(run.key)
+        same = edited(params, {"grpo.steps": steps}).keyed() == params.keyed(run.parameters)
+        if same and run.parent_contents == parents and steps < params.grpo.steps and file.exists():
+            shorter[steps] = file
+    return shorter[max(shorter)] if shorter else None
 
 
 STAGE = GrpoStage()

@@ -1,5 +1,9 @@
-"""The declaration of the pass_rates stage."""
+"""The stage `pass_rates`."""
 
+from statistics import fmean
+from typing import Any
+
+from ton_pipeline.data.examples import training_examples
 from ton_pipeline.runtime.experiment.section import Section
 from ton_pipeline.runtime.footprint import SKIP_TOKENS, Footprint
 from ton_pipeline.runtime.job import Job, Metrics
@@ -8,9 +12,8 @@ from ton_pipeline.runtime.planner import Scope
 from ton_pipeline.runtime.stage import Planned, Preview, Stage
 from ton_pipeline.runtime.store.tables import REAL, TEXT, Table
 from ton_pipeline.stages.dataset import kinds_of
-from ton_pipeline.stages.predictions_keys import PredictionsKeys
-from ton_pipeline.stages.scores_keys import Scoring
-from ton_pipeline.thoughts.dropout_keys import CorpusKeys
+from ton_pipeline.stages.inputs import examples_of, runner_of, scorer_of
+from ton_pipeline.stages.keys import PipelineKeys, Scoring
 
 PASS_RATES = Table(
     "pass_rates",
@@ -44,7 +47,7 @@ class PassRatesStage(Stage[PassRatesParams]):
     preview = Preview(PASS_RATES, ["pass_rate"])
 
     def plan(self, scope: Scope) -> Planned[PassRatesParams] | None:
-        corpus, keys = scope.keys(CorpusKeys).corpus, scope.keys(PredictionsKeys)
+        corpus, keys = scope.keys(PipelineKeys).corpus, scope.keys(PipelineKeys)
         if not keys.sft or not corpus.adaptive:
             return None
         params = PassRatesParams(
@@ -59,9 +62,20 @@ class PassRatesStage(Stage[PassRatesParams]):
         return Footprint("evaluate", SHARD["transformers"], (SKIP_TOKENS,) * params.pass_rates.samples)
 
     def run(self, job: Job[PassRatesParams]) -> Metrics:
-        from ton_pipeline.thoughts.pass_rates import run
+        from ton_pipeline.thoughts.pass_rates import pass_rates
 
-        return run(job)
+        runner, examples = runner_of(job), training_examples(examples_of(job))
+        scorer, engine = scorer_of(runner.source, job.params.scoring), str(runner.source.engine)
+        rates = pass_rates(runner, examples, scorer, job.params.pass_rates.samples, SHARD[engine])
+        PASS_RATES.write(job.out, [{"example_id": name, "pass_rate": rate} for name, rate in rates.items()])
+        return {"examples": len(rates), "pass_rate": fmean(rates.values()), "engine": engine}
+
+
+def pass_rates_of(job: Job[Any]) -> dict[str, float] | None:
+    """For a later stage. It has them where its dropout is adaptive."""
+    if "pass_rates" not in job.inputs:
+        return None
+    return {row["example_id"]: row["pass_rate"] for row in PASS_RATES.read(job.inputs["pass_rates"])}
 
 
 STAGE = PassRatesStage()

@@ -1,6 +1,6 @@
-"""The declaration of the sft stage."""
+"""The stage `sft`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ton_pipeline.data.schema import REJECTS
 from ton_pipeline.example import Example
@@ -10,45 +10,56 @@ from ton_pipeline.runtime.job import Job, Metrics
 from ton_pipeline.runtime.planner import Scope
 from ton_pipeline.runtime.stage import Planned, Preview, Quality, Stage
 from ton_pipeline.runtime.store.artifacts import Artifact
+from ton_pipeline.runtime.store.files import read_json
 from ton_pipeline.stages.checks import WELL_FORMED, ModelCheck, well_formed
 from ton_pipeline.stages.corpus import CORPUS
 from ton_pipeline.stages.dataset import kinds_of
-from ton_pipeline.stages.scores_keys import ScoresKeys, Scoring
-from ton_pipeline.training.settings import Sft, SftKeys
-from ton_pipeline.training.tables import (
-    STEPS,
-    TIMINGS,
-    TRIAL_STEPS,
-    VALIDATIONS,
-    ValidatedParams,
-    check_batch,
-    training_fields,
-)
+from ton_pipeline.stages.inputs import scorer_of, training_run_of
+from ton_pipeline.stages.keys import PipelineKeys, Scoring
+from ton_pipeline.stages.params import TRIAL_STEPS, TrainingParams, check_batch, training_fields
+from ton_pipeline.stages.thoughts import STYLE
+from ton_pipeline.training.settings import Sft
+from ton_pipeline.training.tables import STEPS, TIMINGS, VALIDATIONS
+
+if TYPE_CHECKING:
+    from ton_pipeline.training.run import TrainingRun
+    from ton_pipeline.training.sft.targets import Corpus
 
 
-class SftParams(ValidatedParams):
+class SftParams(TrainingParams):
     sft: Sft
     scoring: Scoring | None = None
     """Only validation scores answers."""
 
 
 class SftStage(Stage[SftParams]):
-    """The model after SFT, which knows both forms: thought and skip."""
+    """The model after supervised fine-tuning on the corpus."""
 
-    keys = SftKeys
+    keys = PipelineKeys
     trains = True
     tables = (STEPS, TIMINGS, VALIDATIONS, REJECTS)
     preview = Preview(CORPUS, ["thought", "dropped"], parent="corpus", curves=["loss"])
     quality_check = WELL_FORMED
 
     def plan(self, scope: Scope) -> Planned[SftParams] | None:
-        if not (sft := scope.keys(SftKeys).sft):
+        keys = scope.keys(PipelineKeys)
+        if not keys.sft:
             return None
-        validation = scope.keys(SftKeys).validation
-        scoring, kinds = (scope.keys(ScoresKeys).scoring, kinds_of(scope)) if validation else (None, [])
-        params = SftParams(**training_fields(scope), sft=sft, validation=validation, scoring=scoring)
+        scoring, kinds = (keys.scoring, kinds_of(scope)) if keys.validation else (None, [])
+        params = SftParams(**training_fields(scope), sft=keys.sft, validation=keys.validation, scoring=scoring)
         parents = {name: scope.nodes[name] for name in ("dataset", "corpus")}
         return Planned(params, parents, [params.prompt.template, *kinds], check=ModelCheck.of_training(scope))
+
+    def run(self, job: Job[SftParams]) -> Metrics:
+        from ton_pipeline.training import ranks
+        from ton_pipeline.training.sft.run import train_sft
+
+        run = training_run_of(job)
+        corpus = corpus_of(job, run)
+        metrics = train_sft(run, job.params.sft, corpus.targets, scorer_of(run.source, job.params.scoring or Scoring()))
+        if ranks.own() == 0:
+            REJECTS.write(job.out, corpus.rejects)
+        return {**metrics, "rejected": len(corpus.rejects)}
 
     def check(self, params: SftParams, placement: Placement) -> None:
         check_batch("sft.batch_size", params.sft.batch_size, placement)
@@ -67,10 +78,12 @@ class SftStage(Stage[SftParams]):
     def work(self, params: SftParams, examples: list[Example]) -> float:
         return params.sft.steps or params.sft.epochs * super().work(params, examples) / params.sft.batch_size
 
-    def run(self, job: Job[SftParams]) -> Metrics:
-        from ton_pipeline.training.sft.run import run
 
-        return run(job)
+def corpus_of(job: Job[SftParams], run: "TrainingRun") -> "Corpus":
+    from ton_pipeline.training.sft.targets import tokenize
+
+    stored = job.inputs["corpus"]
+    return tokenize(run, CORPUS.read(stored), read_json(stored.folder / STYLE, "plain"), job.params.sft.max_tokens)
 
 
 STAGE = SftStage()

@@ -1,19 +1,23 @@
-"""The declaration of the thoughts stage."""
+"""The stage `thoughts`."""
 
+from collections import Counter
 from typing import Any
 
+from ton_pipeline.data.examples import training_examples
 from ton_pipeline.data.schema import REJECTS
 from ton_pipeline.example import Example
+from ton_pipeline.hashing import digest
 from ton_pipeline.runtime.footprint import Footprint
 from ton_pipeline.runtime.job import Job, Metrics
-from ton_pipeline.runtime.params import ModelParams, PointFormat
+from ton_pipeline.runtime.params import ModelParams, PointFormat, edited
 from ton_pipeline.runtime.planner import Scope
 from ton_pipeline.runtime.stage import Planned, Preview, Stage
+from ton_pipeline.runtime.store.files import write_json
 from ton_pipeline.runtime.store.tables import TEXT, Table
 from ton_pipeline.stages.dataset import kinds_of
-from ton_pipeline.stages.scores_keys import ScoresKeys, Scoring
-from ton_pipeline.thoughts.settings import Thoughts, ThoughtsKeys
-from ton_pipeline.training.settings import SftKeys
+from ton_pipeline.stages.inputs import examples_of, runner_of
+from ton_pipeline.stages.keys import PipelineKeys, Scoring
+from ton_pipeline.thoughts.settings import Thoughts
 
 THOUGHTS = Table(
     "thoughts",
@@ -41,12 +45,12 @@ class ThoughtsStage(Stage[ThoughtsParams]):
     """A thought for each training example. Where the source has none, the base model writes one from the answer."""
 
     level = "arm"
-    keys = ThoughtsKeys
+    keys = PipelineKeys
     tables = (THOUGHTS, REJECTS)
     preview = Preview(THOUGHTS, ["thought", "origin"])
 
     def plan(self, scope: Scope) -> Planned[ThoughtsParams] | None:
-        if not scope.keys(SftKeys).sft:
+        if not scope.keys(PipelineKeys).sft:
             return None
         params = _params(scope)
         return Planned(
@@ -67,19 +71,34 @@ class ThoughtsStage(Stage[ThoughtsParams]):
 
 
 def _params(scope: Scope) -> ThoughtsParams:
-    thoughts = scope.keys(ThoughtsKeys).thoughts
+    thoughts = scope.keys(PipelineKeys).thoughts
     engine = scope.engine("thoughts", "server" if thoughts.teacher else thoughts.engine)
     return ThoughtsParams(
         **scope.model(),
         prompt=PointFormat.of(scope.settings.prompt),
         thoughts=thoughts.model_copy(update={"engine": engine}),
-        scoring=scope.keys(ScoresKeys).scoring if thoughts.verify else None,
+        scoring=scope.keys(PipelineKeys).scoring if thoughts.verify else None,
     )
 
     def run(self, job: Job[ThoughtsParams]) -> Metrics:
-        from ton_pipeline.thoughts.writing import run
+        from ton_pipeline.thoughts.writing import check_losses, thoughts_for
 
-        return run(job)
+        settings, runner, examples = job.params.thoughts, runner_of(job), training_examples(examples_of(job))
+        engine = "server" if settings.teacher else str(runner.source.engine)
+        cache = job.project.cache / "thoughts" / digest(edited(job.params, {"thoughts.max_rejected": 0}).keyed())
+        tolerance = (job.params.scoring or Scoring()).tolerance
+        records = thoughts_for(runner, examples, settings, tolerance, cache, SHARD[engine])
+        check_losses(records, settings, job.warn)
+        kept = [record for record in records if not record["fault"]]
+        rejects = [{"source_row": r["example_id"], "reason": f"thought {r['fault']}"} for r in records if r["fault"]]
+        THOUGHTS.write(job.out, kept)
+        REJECTS.write(job.out, rejects)
+        generated = sum(record["origin"] == "reverse" for record in kept)
+        metrics = {"thoughts": len(kept), "by_reverse_thinking": generated, "rejected": len(rejects), "engine": engine}
+        if styles := Counter(record["style"] for record in kept if record["origin"] == "own"):
+            write_json(job.out / STYLE, styles.most_common(1)[0][0])
+            metrics["own_samples"] = styles.total()
+        return metrics
 
 
 STAGE = ThoughtsStage()

@@ -1,4 +1,4 @@
-"""The keys under `thoughts`."""
+"""The keys under `thoughts` and `corpus`."""
 
 from typing import Annotated, Self
 
@@ -37,5 +37,13 @@ class Thoughts(Section):
         return self
 
 
-class ThoughtsKeys(Section):
-    thoughts: Thoughts = Thoughts()
+class Dropout(Section):
+    dropout: Rate = 0.5
+    """The probability that an example's thought is replaced by a skip."""
+    adaptive: bool = False
+    """Drop more where the base model answers well without a thought. `dropout` is then the mean rate."""
+
+
+class Corpus(Dropout):
+    samples: Count = 8
+    """Direct answers that measure each example's pass rate, for `adaptive`."""

@@ -4,27 +4,30 @@ import contextlib
 import json
 from collections.abc import Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ton_pipeline.project import Project
-from ton_pipeline.runtime.job import Job
 from ton_pipeline.runtime.store.files import replacing
 from ton_pipeline.runtime.store.tables import Record, Table
-from ton_pipeline.training.tables import STEPS, VALIDATIONS, TrainingParams
+from ton_pipeline.training.tables import STEPS, VALIDATIONS
+
+if TYPE_CHECKING:  # the warehouse reads these files, and must not load torch
+    from ton_pipeline.training.run import TrainingRun
 
 TABLES = {table.file: table for table in (STEPS, VALIDATIONS)}
 Rows = dict[Table, list[Record]]
 
 
-def start(job: Job[TrainingParams], records: dict[str, list[Record]]) -> None:
+def start(run: "TrainingRun", records: dict[str, list[Record]]) -> None:
     """With the rows of the checkpoint, so that those of a killed run's later steps are not there twice."""
-    lines = (_line(job, table, record) for name, table in TABLES.items() for record in records[name])
-    with replacing(job.project.live(job.key)) as draft:
+    lines = (_line(run, table, record) for name, table in TABLES.items() for record in records[name])
+    with replacing(run.project.live(run.key)) as draft:
         draft.write_text("".join(lines), encoding="utf-8")
 
 
-def add(job: Job[TrainingParams], table: Table, record: Record) -> None:
-    with job.project.live(job.key).open("a", encoding="utf-8") as file:
-        file.write(_line(job, table, record))
+def add(run: "TrainingRun", table: Table, record: Record) -> None:
+    with run.project.live(run.key).open("a", encoding="utf-8") as file:
+        file.write(_line(run, table, record))
 
 
 def read(project: Project) -> dict[tuple[str, ...], Rows]:
@@ -50,9 +53,9 @@ def keep_only(project: Project, keys: Collection[str | None]) -> None:
             file.unlink(missing_ok=True)
 
 
-def _line(job: Job[TrainingParams], table: Table, record: Record) -> str:
-    experiment, arm, *_ = job.asset.split("/")
-    labels = {"experiment": experiment, "arm": arm, "seed": job.params.seed, "stage": job.stage.name}
+def _line(run: "TrainingRun", table: Table, record: Record) -> str:
+    experiment, arm, *_ = run.asset.split("/")
+    labels = {"experiment": experiment, "arm": arm, "seed": run.seed, "stage": run.stage}
     return json.dumps([table.file, labels | {name: record.get(name) for name in (*table.columns, *table.added)}]) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""What SFT and GRPO share: TRL's arguments, the order of examples and the run itself."""
+"""The training loop of SFT and GRPO: TRL's arguments, the order of examples, and saving the result."""
 
 import random
 from collections.abc import Callable
@@ -10,21 +10,20 @@ import torch
 from accelerate import PartialState
 from transformers import PrinterCallback
 
-from ton_pipeline.capacity import sizing
-from ton_pipeline.models.loading import ModelSource, device
-from ton_pipeline.packed.sequences import Prompt
-from ton_pipeline.runtime.job import Job, Metrics
+from ton_pipeline.models.loading import device
 from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.training import ranks
 from ton_pipeline.training.optimizer import KahanAdamW
 from ton_pipeline.training.resume import Checkpoints
+from ton_pipeline.training.run import TrainingRun
 from ton_pipeline.training.step_log import StepLog
-from ton_pipeline.training.tables import STEPS, TIMINGS, TrainingParams, tracker_folder
+from ton_pipeline.training.tables import STEPS, TIMINGS, tracker_folder
 from ton_pipeline.training.validation import Validator
 from ton_pipeline.training.weights import save_weights
 
 
 def arguments(scratch: Path, seed: int, precision: str, *, sharded: bool = False) -> dict[str, Any]:
+    """The arguments of TRL that SFT and GRPO share."""
     cpu = device().type == "cpu"
     return {
         "output_dir": str(scratch),
@@ -45,16 +44,12 @@ def arguments(scratch: Path, seed: int, precision: str, *, sharded: bool = False
     }
 
 
-def join(job: Job[TrainingParams]) -> dict[str, Any]:
-    """Joins the other ranks, and returns TRL's arguments for this job."""
+def join(run: TrainingRun) -> dict[str, Any]:
+    """Joins the other ranks, and returns TRL's arguments for this run."""
     PartialState(cpu=device().type == "cpu", timeout=ranks.PATIENCE)
-    folder = tracker_folder(job.project, job.asset, job.key)
-    shared = arguments(folder, job.params.seed, job.params.precision, sharded=shards(job))
-    return shared | {"run_name": job.asset, "report_to": job.placement.report_to or "none"}
-
-
-def shards(job: Job[Any]) -> bool:
-    return job.placement.execution.strategy == "fsdp" and ranks.count() > 1
+    folder = tracker_folder(run.project, run.asset, run.key)
+    shared = arguments(folder, run.seed, run.source.params.precision, sharded=run.sharded)
+    return shared | {"run_name": run.asset, "report_to": run.placement.report_to or "none"}
 
 
 def split_batch(size: int, most: int) -> tuple[int, int]:
@@ -62,15 +57,6 @@ def split_batch(size: int, most: int) -> tuple[int, int]:
     share = size // ranks.count()
     micro = max(n for n in range(1, min(share, most) + 1) if share % n == 0)
     return micro, share // micro
-
-
-def micro_batch(job: Job[TrainingParams], source: ModelSource, prompts: list[Prompt], target_tokens: int = 0) -> int:
-    """The experiment's, unless it leaves the size to a GPU. Then the most that fit on every rank."""
-    card, footprint = sizing.card_bytes(), job.stage.footprint(job.params)
-    assert footprint and footprint.steps
-    if not card or not source.prompter.family or not footprint.steps.fit_micro_batch:
-        return footprint.steps.micro_batch
-    return min(ranks.gather(sizing.Sizing.on_this_gpu(job, source, prompts, target_tokens).micro_batch(card)))
 
 
 def schedule(examples: int, steps: int, per_step: int, seed: int) -> list[int]:
@@ -81,17 +67,16 @@ def schedule(examples: int, steps: int, per_step: int, seed: int) -> list[int]:
 
 def train_and_save(
     trainer: Any,
-    source: ModelSource,
     checkpoints: Checkpoints,
     describe: Callable[[int], Record],
     validator: Validator | None = None,
     end_state: Path | None = None,
-) -> Metrics:
-    """Returns what validation found."""
-    job, records = checkpoints.job, checkpoints.records["steps"]
+) -> Record:
+    """Runs the trainer, and writes the model and its tables. It returns the metrics of validation, if any."""
+    run, records = checkpoints.run, checkpoints.records["steps"]
     checkpoints.trainer = trainer
     trainer.remove_callback(PrinterCallback)
-    trainer.callback_handler.callbacks[:0] = filter(None, [StepLog(job, describe, checkpoints.records), validator])
+    trainer.callback_handler.callbacks[:0] = filter(None, [StepLog(run, describe, checkpoints.records), validator])
     trainer.add_callback(checkpoints)
     if any(weight.requires_grad and weight.dtype == torch.bfloat16 for weight in trainer.model.parameters()):
         args = trainer.args
@@ -101,9 +86,9 @@ def train_and_save(
     if end_state:  # before the last validation, which a longer run would not make at this step
         checkpoints.save(len(records), end_state)
     validated = validator.finish(len(records)) if validator else {}
-    save_weights(trainer.model, job.out / "model")
+    save_weights(trainer.model, run.out / "model")
     if ranks.own() == 0:
-        source.prompter.processor.save_pretrained(job.out / "model")
-        STEPS.write(job.out, records)
-        TIMINGS.write(job.out, records)
+        run.source.prompter.processor.save_pretrained(run.out / "model")
+        STEPS.write(run.out, records)
+        TIMINGS.write(run.out, records)
     return validated

@@ -1,10 +1,7 @@
-"""The losses, as functions of tensors. Shapes: B completions of at most C tokens, and G groups."""
+"""The losses, as functions of tensors. Shapes: B completions of at most C tokens."""
 
 import torch
 from torch import Tensor
-
-SURE = -1e-6
-"""The highest log-probability of a skip that `choice_loss` tells apart. At 0, thinking would have none."""
 
 
 def grpo_loss(token_loss_BC: Tensor, sampled_BC: Tensor, length_B: Tensor) -> Tensor:
@@ -40,12 +37,12 @@ def kl_penalty(log_probs: Tensor, reference: Tensor) -> Tensor:
     return difference.exp() - difference - 1
 
 
-def choice_loss(log_p_skip_G: Tensor, gain_G: Tensor) -> Tensor:
-    """-mean_g [max(gain, 0) log(1 - p_skip) + max(-gain, 0) log p_skip], where gain is a thought's, after its price.
+def skip_loss(skip_S: Tensor, thought_T: Tensor, reference_T: Tensor, rate: float, beta: float) -> Tensor:
+    """One example's loss in the second phase of SFT, from the log-probabilities of its skip and of its thought.
 
-    Over examples that look alike, it is least where `p_skip` is above a half just if thinking gains nothing on
-    average. Unlike a policy gradient it does not fade as a mode grows rare, so a mode that starts to pay comes back.
+    Both start at the deciding token, the first in which they differ. That token learns thought dropout in expectation:
+    the skip's with weight `rate`, and the thought's with 1 - `rate`. The rest of the skip is learned by cross-entropy.
+    The rest of the thought is not learned again, only held to the reference.
     """
-    capped_G = log_p_skip_G + (SURE - log_p_skip_G).clamp(max=0).detach()
-    log_p_think_G = torch.log(-torch.expm1(capped_G))
-    return -(gain_G.clamp(min=0) * log_p_think_G + (-gain_G).clamp(min=0) * log_p_skip_G).mean()
+    cross_entropy = -rate * skip_S.sum() - (1 - rate) * thought_T[0]
+    return cross_entropy + beta * kl_penalty(thought_T[1:], reference_T[1:]).sum()

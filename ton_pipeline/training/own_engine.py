@@ -5,25 +5,22 @@ from typing import Any
 
 import torch
 
-from ton_pipeline.models.loading import ModelSource, unwrapped
+from ton_pipeline.models.loading import unwrapped
 from ton_pipeline.models.plain import GenerateEngine
 from ton_pipeline.packed.decoding import PackedDecoder
 from ton_pipeline.packed.model import PackedModel
 from ton_pipeline.packed.sequences import Engine, Generation, Request
-from ton_pipeline.runtime.job import Job
-from ton_pipeline.training import loop as training
 from ton_pipeline.training import ranks
-from ton_pipeline.training.tables import TrainingParams
+from ton_pipeline.training.run import TrainingRun
 from ton_pipeline.training.weights import whole_weights
 
 
-def own_engine(
-    job: Job[TrainingParams], source: ModelSource, start: str, model: Any, packed: PackedModel | None
-) -> Engine:
+def own_engine(run: TrainingRun, model: Any, packed: PackedModel | None) -> Engine:
+    source, start = run.source, run.start
     if packed is None:
         return GenerateEngine(unwrapped(model), source.prompter)
-    if training.shards(job):
-        return _OnACopy(model, source.packed(source.load(start).eval(), start, train_vision=job.params.tuning.vision))
+    if run.sharded:
+        return _OnACopy(model, source.packed(source.load(start).eval(), start, train_vision=run.tuning.vision))
     return PackedDecoder(packed)
 
 

@@ -15,9 +15,9 @@ from transformers import TrainerCallback, set_seed
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import seed_of
 from ton_pipeline.runtime.experiment.placement import Execution
-from ton_pipeline.runtime.job import Job
 from ton_pipeline.runtime.store.files import replacing
 from ton_pipeline.training import ranks
+from ton_pipeline.training.run import TrainingRun
 from ton_pipeline.training.weights import whole_weights
 
 WORK_PER_SAVE = 20
@@ -25,10 +25,10 @@ WORK_PER_SAVE = 20
 
 
 class Checkpoints(TrainerCallback):
-    def __init__(self, job: Job[Any], earlier: Path | None = None, batch_steps: int = 1) -> None:
+    def __init__(self, run: TrainingRun, earlier: Path | None = None, batch_steps: int = 1) -> None:
         """`earlier` is where to start without a checkpoint of its own. None falls within a batch's `batch_steps`."""
         self._batch_steps = batch_steps
-        self.job, self.file = job, job.project.checkpoint(job.key)
+        self.run, self.file = run, run.project.checkpoint(run.key)
         self._saved = self._read(self.file) or self._read(earlier)
         self.step: int = self._saved.get("step", 0)
         """The steps that are done. The trainer is to be given the examples of the others only."""
@@ -36,14 +36,14 @@ class Checkpoints(TrainerCallback):
         self.records |= self._saved.get("records", {})
         self._best = {name: weight.clone() for name, weight in self._saved.get("best", {}).items()}
         self.trainer: Any = None
-        self._interval = job.placement.execution.checkpoint_seconds
+        self._interval = run.placement.execution.checkpoint_seconds
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._saved:
             self._restore(self._saved)
             self._saved = {}
             state.global_step = self.trainer._globalstep_last_logged = self.step
-            self.job.warn(f"Going on from the checkpoint after step {self.step}.")
+            self.run.warn(f"Going on from the checkpoint after step {self.step}.")
         self._since = time.monotonic()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -56,7 +56,7 @@ class Checkpoints(TrainerCallback):
             start = time.monotonic()
             self.save(state.global_step, self.file)
             self._since = time.monotonic()
-            if (asked := self.job.placement.execution.checkpoint_seconds) == Execution().checkpoint_seconds:
+            if (asked := self.run.placement.execution.checkpoint_seconds) == Execution().checkpoint_seconds:
                 self._interval = max(asked, WORK_PER_SAVE * (self._since - start))
 
     def remember_best(self) -> None:
@@ -69,7 +69,7 @@ class Checkpoints(TrainerCallback):
         if not file or not file.exists():
             return {}
         if not zipfile.is_zipfile(file):  # its index comes last, so a file that is cut short has none
-            self.job.warn(f"The checkpoint {file} is damaged, so training starts from its first step.")
+            self.run.warn(f"The checkpoint {file} is damaged, so training starts from its first step.")
             return {}
         saved: dict[str, Any] = torch.load(file, weights_only=True, mmap=True)
         return saved

@@ -1,4 +1,4 @@
-"""The keys under `tuning` and `sft`."""
+"""The keys under `tuning`, `sft`, `skip_sft` and `validation`."""
 
 from typing import Annotated, Literal, Self
 
@@ -57,6 +57,20 @@ class Sft(Section):
     trl: Trl = Trl()
 
 
+class SkipSft(Section):
+    """In an arm with `choice`, SFT learns every thought, and this short second phase then teaches the skip.
+
+    `skip_sft: null` teaches both at once, by the paper's thought dropout.
+    """
+
+    steps: Count | None = None
+    """Optimizer steps, each on `sft.batch_size` examples. By default a fifth as many as SFT takes."""
+    learning_rate: Positive | None = None
+    """By default a third of SFT's."""
+    beta: Annotated[float, Field(ge=0)] = 4.0
+    """The weight of the KL term, which holds the thoughts to those of the first phase."""
+
+
 class Validation(Section):
     """Evaluates on the split `validation` during SFT and GRPO. `validation: {}` turns it on."""
 
@@ -66,15 +80,3 @@ class Validation(Section):
     """The most examples in an evaluation."""
     keep: Literal["last", "best"] = "last"
     """The weights that each stage keeps. `best` goes by the utility of the stage's objective."""
-
-
-class SftKeys(Section):
-    tuning: Tuning = Tuning()
-    sft: Sft | None = Sft()
-    validation: Validation | None = None
-
-    @model_validator(mode="after")
-    def _sft_has_a_rate(self) -> Self:
-        if self.sft and self.sft.learning_rate is None:
-            self.sft = self.sft.model_copy(update={"learning_rate": 2e-4 if self.tuning.method == "lora" else 1e-5})
-        return self

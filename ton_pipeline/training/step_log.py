@@ -10,9 +10,9 @@ import torch
 from transformers import TrainerCallback
 
 from ton_pipeline.errors import TonError
-from ton_pipeline.runtime.job import Job
 from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.training import live, ranks
+from ton_pipeline.training.run import TrainingRun
 from ton_pipeline.training.tables import STEPS
 
 BARS, WIDTH = "▁▂▃▄▅▆▇█", 12
@@ -26,13 +26,13 @@ def sparkline(values: list[float]) -> str:
 
 
 class StepLog(TrainerCallback):
-    def __init__(self, job: Job[Any], describe: Callable[[int], Record], records: dict[str, list[Record]]) -> None:
-        self.job, self.describe, self.records = job, describe, records
+    def __init__(self, run: TrainingRun, describe: Callable[[int], Record], records: dict[str, list[Record]]) -> None:
+        self.run, self.describe, self.records = run, describe, records
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if ranks.own() == 0:
-            live.start(self.job, self.records)
-        self.job.progress("steps", len(self.records["steps"]), state.max_steps)
+            live.start(self.run, self.records)
+        self.run.progress("steps", len(self.records["steps"]), state.max_steps, "")
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._since = time.monotonic()
@@ -50,8 +50,8 @@ class StepLog(TrainerCallback):
         record = {"step": step, "loss": logs["loss"], "kl": logs.get("kl"), **metrics}
         self.records["steps"].append(record := {**record, "seconds": time.monotonic() - self._since})
         if ranks.own() == 0:
-            live.add(self.job, STEPS, record)
-        self.job.progress("steps", step, state.max_steps, self._curves())
+            live.add(self.run, STEPS, record)
+        self.run.progress("steps", step, state.max_steps, self._curves())
 
     def _curves(self) -> str:
         steps, validations = self.records["steps"], self.records["validations"]
@@ -62,4 +62,4 @@ class StepLog(TrainerCallback):
 
     def _stop(self, subject: str, step: int) -> NoReturn:
         """This callback comes before the one that saves checkpoints, so the last of those stays good."""
-        raise TonError(f"{subject} not finite at step {step}. Lower `{self.job.stage.name}.learning_rate`.")
+        raise TonError(f"{subject} not finite at step {step}. Lower `{self.run.stage}.learning_rate`.")

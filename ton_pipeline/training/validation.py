@@ -8,37 +8,25 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ton_pipeline.answers.rewards import Reward
-from ton_pipeline.data.examples import read_examples
 from ton_pipeline.engines.completions import predict
-from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.packed.sequences import Engine
-from ton_pipeline.runtime.job import Job, Metrics
 from ton_pipeline.runtime.store.tables import Record
-from ton_pipeline.stages.inputs import wording_of
 from ton_pipeline.training import live, ranks
 from ton_pipeline.training.grpo.groups import Task
 from ton_pipeline.training.resume import Checkpoints
-from ton_pipeline.training.tables import VALIDATIONS, ValidatedParams
+from ton_pipeline.training.run import TrainingRun
+from ton_pipeline.training.tables import VALIDATIONS
 
 
-@dataclass(frozen=True)
-class Objective:
-    """utility = Σ over modes of share × (reward - think_price × [it did not skip])"""
-
-    reward: Reward
-    shares: dict[str, float]
-    think_price: float = 0.0
-
-
-def validation_tasks(job: Job[ValidatedParams], prompter: Prompter, max_tokens: int) -> list[Task]:
-    """The same for every arm and seed, and none where the experiment asks for no validation."""
-    if not (settings := job.params.validation):
+def validation_tasks(run: TrainingRun, max_tokens: int) -> list[Task]:
+    """The rows to validate on: the same for every arm and seed, and none where the experiment asks for none."""
+    if not run.validation:
         return []
-    examples = [each for each in read_examples(job.project, job.inputs["dataset"]) if each.split == "validation"]
-    sample, wording = sorted(examples, key=lambda each: each.example_id)[: settings.examples], wording_of(job)
-    tasks = [Task(each, prompter.prompt(each, wording)) for each in sorted(sample, key=lambda each: each.images)]
+    prompter, examples = run.source.prompter, [each for each in run.examples if each.split == "validation"]
+    sample = sorted(examples, key=lambda each: each.example_id)[: run.validation.examples]
+    tasks = [Task(each, prompter.prompt(each, run.wording)) for each in sorted(sample, key=lambda each: each.images)]
     if not (tasks := [task for task in tasks if len(task.prompt.ids) + max_tokens <= prompter.context]):
-        job.warn(
+        run.warn(
             "The split `validation` has no rows that fit the model, so this stage is not validated and keeps its last "
             "step. Set `dataset.fractions.validation` to make that split from the training rows."
         )
@@ -47,21 +35,26 @@ def validation_tasks(job: Job[ValidatedParams], prompter: Prompter, max_tokens: 
 
 @dataclass(eq=False)
 class Validator(TrainerCallback):
-    """It draws no random number and changes no weight until `finish`, so training takes the same steps without it."""
+    """A callback that validates every few steps.
+
+    It draws no random number and changes no weight until `finish`, so training takes the same steps without it.
+    """
 
     checkpoints: Checkpoints
-    prompter: Prompter
     engine: Engine
     tasks: list[Task]
-    objective: Objective
+    reward: Reward
+    shares: dict[str, float]
+    """The utility is the mean reward, with each of these modes weighted by its share."""
     max_tokens: int
     batch_size: int
     from_the_start: bool = False
     """The model before the first step competes too."""
 
     def __post_init__(self) -> None:
-        self._job, self._records = self.checkpoints.job, self.checkpoints.records["validations"]
-        self._settings = self._job.params.validation
+        self._run, self._records = self.checkpoints.run, self.checkpoints.records["validations"]
+        assert self._run.validation
+        self._settings = self._run.validation
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.from_the_start and not self._records:
@@ -71,7 +64,7 @@ class Validator(TrainerCallback):
         if "loss" in given["logs"] and state.global_step % self._settings.every == 0:
             given["logs"].update({f"eval_{name}": value for name, value in self._validate(state.global_step).items()})
 
-    def finish(self, steps: int) -> Metrics:
+    def finish(self, steps: int) -> Record:
         """Validates the last step, and leaves the model with the weights that are to be kept."""
         if steps % self._settings.every:
             self._validate(steps)
@@ -79,7 +72,7 @@ class Validator(TrainerCallback):
         if kept["step"] != steps:
             self.checkpoints.restore_best()
         if ranks.own() == 0:
-            VALIDATIONS.write(self._job.out, [record | {"kept": record is kept} for record in self._records])
+            VALIDATIONS.write(self._run.out, [record | {"kept": record is kept} for record in self._records])
         chosen = {"kept_step": kept["step"]} if self._settings.keep == "best" else {}
         return {"validation_utility": kept["utility"], "validation_accuracy": kept["accuracy"], **chosen}
 
@@ -88,7 +81,7 @@ class Validator(TrainerCallback):
         best: Record = max(self._records, key=lambda record: (record["utility"], record["step"]))
         return best
 
-    def _validate(self, step: int) -> Metrics:
+    def _validate(self, step: int) -> Record:
         # vLLM's engines need as many requests from each rank, so the last ranks may repeat the first tasks.
         share = math.ceil(len(self.tasks) / ranks.count())
         own = [self.tasks[(ranks.own() * share + n) % len(self.tasks)] for n in range(share)]
@@ -104,19 +97,18 @@ class Validator(TrainerCallback):
         if self._settings.keep == "best" and self._best() is record:
             self.checkpoints.remember_best()
         if ranks.own() == 0:
-            live.add(self._job, VALIDATIONS, record)
+            live.add(self._run, VALIDATIONS, record)
         return metrics
 
     def _results(self, tasks: list[Task]) -> list[Record]:
-        objective, results = self.objective, []
-        modes = dict.fromkeys(["auto", *(mode for mode, share in objective.shares.items() if share)])
-        asked = [dict.fromkeys(modes, task.prompt) for task in tasks]
-        for task, reply in zip(tasks, predict(self.engine, self.prompter, asked, self.max_tokens), strict=True):
-            scored = {m: objective.reward(task.example, reply[m]["completion"], task.prompt.frame) for m in modes}
-            net = {m: each["reward"] - objective.think_price * (not each["skipped"]) for m, each in scored.items()}
+        modes = dict.fromkeys(["auto", *(mode for mode, share in self.shares.items() if share)])
+        asked, results = [dict.fromkeys(modes, task.prompt) for task in tasks], []
+        replies = predict(self.engine, self._run.source.prompter, asked, self.max_tokens)
+        for task, reply in zip(tasks, replies, strict=True):
+            scored = {mode: self.reward(task.example, reply[mode]["completion"], task.prompt.frame) for mode in modes}
             results.append(
                 {
-                    "utility": sum(objective.shares.get(mode, 0) * value for mode, value in net.items()),
+                    "utility": sum(self.shares.get(mode, 0) * scored[mode]["reward"] for mode in modes),
                     "accuracy": scored["auto"]["correct"],
                     "skip_rate": scored["auto"]["skipped"],
                     "mean_tokens": reply["auto"]["completion_tokens"],

@@ -5,12 +5,13 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 from ton_pipeline import machine
 from ton_pipeline.errors import TonError, advice_for
+from ton_pipeline.project import Project
 from ton_pipeline.runtime.experiment.placement import Execution
-from ton_pipeline.runtime.job import Job
 
 RESTARTS = 3
 """Of training, after a lost worker. Each goes on from the last checkpoint."""
@@ -21,80 +22,85 @@ def environment(execution: Execution) -> dict[str, str]:
     return {} if execution.address else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
-def generate(
-    job: Job[Any],
-    shards: list[Any],
-    start: Callable[[Job[Any]], AbstractContextManager[Any]],
-    work: Callable[[Any, Any], Any],
-) -> Iterator[Any]:
-    """Yields `work(shard, engine)` for each shard, in any order. Ray repeats a lost worker's shards elsewhere."""
-    import ray
-    from ray import cloudpickle
+@dataclass(frozen=True)
+class Cluster:
+    project: Project
+    execution: Execution
+    warn: Callable[[str], None]
 
-    workers = min(job.placement.execution.devices, len(shards))
-    gpus = _connect(job, workers, job.placement.vllm.tensor_parallel if job.params.engine == "vllm" else 1)
-    quiet, root = job.quiet(), job.project.root
+    def generate(
+        self,
+        shards: list[Any],
+        start: Callable[[], AbstractContextManager[Any]],
+        work: Callable[[Any, Any], Any],
+        gpus_each: int,
+    ) -> Iterator[Any]:
+        """Yields `work(engine, shard)` for each shard, in any order. Ray repeats a lost worker's shards elsewhere."""
+        import ray
+        from ray import cloudpickle
 
-    class Generate:
-        def __init__(self) -> None:
-            self.stack, self.engine = ExitStack(), None
+        workers = min(self.execution.devices, len(shards))
+        gpus = self._connect(workers, gpus_each)
+        root = self.project.root
 
-        def __call__(self, batch: dict[str, Any]) -> dict[str, list[bytes]]:
-            try:
-                self.engine = self.engine or self.stack.enter_context(start(quiet))
-                results = [work(cloudpickle.loads(shard), self.engine) for shard in batch["shard"]]
-            except Exception as error:
-                if (advice := advice_for(error, root)) is None:
-                    raise
-                results = [TonError(advice)]
-            return {"result": [cloudpickle.dumps(result) for result in results]}
+        class Generate:
+            def __init__(self) -> None:
+                self.stack, self.engine = ExitStack(), None
 
-    ray.data.DataContext.get_current().enable_progress_bars = False
-    items = [{"shard": cloudpickle.dumps(shard)} for shard in shards]
-    pool = ray.data.ActorPoolStrategy(
-        min_size=1, initial_size=workers, max_size=workers, max_tasks_in_flight_per_actor=1
-    )
-    mapped = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
-        Generate, batch_size=1, compute=pool, num_cpus=1, num_gpus=gpus, scheduling_strategy="SPREAD"
-    )
-    for batch in mapped.iter_batches(batch_size=None, prefetch_batches=0):
-        for result in map(cloudpickle.loads, batch["result"]):
-            if isinstance(result, TonError):
-                raise result
-            yield result
+            def __call__(self, batch: dict[str, Any]) -> dict[str, list[bytes]]:
+                try:
+                    self.engine = self.engine or self.stack.enter_context(start())
+                    results = [work(self.engine, cloudpickle.loads(shard)) for shard in batch["shard"]]
+                except Exception as error:
+                    if (advice := advice_for(error, root)) is None:
+                        raise
+                    results = [TonError(advice)]
+                return {"result": [cloudpickle.dumps(result) for result in results]}
 
+        ray.data.DataContext.get_current().enable_progress_bars = False
+        items = [{"shard": cloudpickle.dumps(shard)} for shard in shards]
+        pool = ray.data.ActorPoolStrategy(
+            min_size=1, initial_size=workers, max_size=workers, max_tasks_in_flight_per_actor=1
+        )
+        mapped = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
+            Generate, batch_size=1, compute=pool, num_cpus=1, num_gpus=gpus, scheduling_strategy="SPREAD"
+        )
+        for batch in mapped.iter_batches(batch_size=None, prefetch_batches=0):
+            for result in map(cloudpickle.loads, batch["result"]):
+                if isinstance(result, TonError):
+                    raise result
+                yield result
 
-def train(job: Job[Any], work: Callable[[], None]) -> None:
-    from ray.train import FailureConfig, RunConfig, ScalingConfig
-    from ray.train.torch import TorchTrainer
+    def train(self, work: Callable[[], None]) -> None:
+        from ray.train import FailureConfig, RunConfig, ScalingConfig
+        from ray.train.torch import TorchTrainer
 
-    workers, scratch = job.placement.execution.devices, job.project.cache / "ray"
-    gpus, name = _connect(job, workers, 1), uuid.uuid4().hex
-    try:
-        TorchTrainer(
-            lambda: work(),  # Ray asks for a function's name, which a partial lacks
-            scaling_config=ScalingConfig(num_workers=workers, use_gpu=bool(gpus)),
-            run_config=RunConfig(name, str(scratch), failure_config=FailureConfig(max_failures=RESTARTS)),
-        ).fit()
-    finally:
-        shutil.rmtree(scratch / name, ignore_errors=True)
-
-
-def _connect(job: Job[Any], workers: int, gpus_each: int) -> int:
-    """Returns the GPUs for each worker, which is 0 on a cluster without any."""
-    import ray
-
-    address = job.placement.execution.address
-    if not ray.is_initialized():
-        local: dict[str, Any] = {} if address else {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-        variables = machine.NO_TELEMETRY | machine.worker_environment()
-        variables |= {name: os.environ[name] for name in ("HF_HOME", "HF_HUB_OFFLINE") if name in os.environ}
+        workers, scratch = self.execution.devices, self.project.cache / "ray"
+        gpus, name = self._connect(workers, 1), uuid.uuid4().hex
         try:
-            ray.init(address or "local", runtime_env={"env_vars": variables}, **local)
-        except (ConnectionError, ValueError) as error:
-            raise TonError(f"execution.address: there is no Ray cluster at `{address}`: {error}") from error
-    resources = ray.cluster_resources()
-    kind, each = ("GPU", gpus_each) if "GPU" in resources else ("CPU", 1)
-    if resources.get(kind, 0) < workers * each:
-        job.warn(f"Waiting for {workers * each} {kind}s. The Ray cluster has {resources.get(kind, 0):.0f}.")
-    return each if kind == "GPU" else 0
+            TorchTrainer(
+                lambda: work(),  # Ray asks for a function's name, which a partial lacks
+                scaling_config=ScalingConfig(num_workers=workers, use_gpu=bool(gpus)),
+                run_config=RunConfig(name, str(scratch), failure_config=FailureConfig(max_failures=RESTARTS)),
+            ).fit()
+        finally:
+            shutil.rmtree(scratch / name, ignore_errors=True)
+
+    def _connect(self, workers: int, gpus_each: int) -> int:
+        """Returns the GPUs for each worker, which is 0 on a cluster without any."""
+        import ray
+
+        address = self.execution.address
+        if not ray.is_initialized():
+            local: dict[str, Any] = {} if address else {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+            variables = machine.NO_TELEMETRY | machine.worker_environment()
+            variables |= {name: os.environ[name] for name in ("HF_HOME", "HF_HUB_OFFLINE") if name in os.environ}
+            try:
+                ray.init(address or "local", runtime_env={"env_vars": variables}, **local)
+            except (ConnectionError, ValueError) as error:
+                raise TonError(f"execution.address: there is no Ray cluster at `{address}`: {error}") from error
+        resources = ray.cluster_resources()
+        kind, each = ("GPU", gpus_each) if "GPU" in resources else ("CPU", 1)
+        if resources.get(kind, 0) < workers * each:
+            self.warn(f"Waiting for {workers * each} {kind}s. The Ray cluster has {resources.get(kind, 0):.0f}.")
+        return each if kind == "GPU" else 0

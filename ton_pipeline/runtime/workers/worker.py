@@ -46,7 +46,8 @@ def main() -> None:
     pipes, job = _open(variables)
     if job.stage.trains and job.placement.execution.backend == "ray":
         try:
-            ray_cluster.train(job, functools.partial(work, variables))
+            cluster = ray_cluster.Cluster(job.project, job.placement.execution, job.warn)
+            cluster.train(functools.partial(work, variables))
         except TonError as error:
             pipes.report_custom_message({"error": str(error)})
     else:

@@ -41,20 +41,15 @@ class Group:
         return [rollout.reward for rollout in self.rollouts if mode in (None, rollout.mode)]
 
     def advantages(self, *, scaled: bool) -> list[float]:
-        """A completion competes within its own mode. The choice of mode has its own loss."""
+        """A completion competes within its own mode. The stage `choice` decides between the modes."""
         modes = {rollout.mode for rollout in self.rollouts}
         pending = {mode: iter(_standardised(self.rewards(mode), scaled)) for mode in modes}
         return [next(pending[rollout.mode]) for rollout in self.rollouts]
 
-    @property
-    def gain(self) -> float:
-        """What thinking earned over skipping in a routed group, after its price."""
-        return fmean(self.rewards("think")) - fmean(self.rewards("skip"))
 
-
-def group_modes(size: int, *, routed: bool) -> list[str]:
-    """Under the routed objective, which is not the paper's, each group tries both modes."""
-    return ["think"] * (size // 2) + ["skip"] * (size // 2) if routed else ["auto"] * size
+def group_modes(size: int, *, both_modes: bool) -> list[str]:
+    """The mode of each rollout. Before a choice is fitted, which the paper does not do, half are forced each way."""
+    return ["think"] * (size // 2) + ["skip"] * (size // 2) if both_modes else ["auto"] * size
 
 
 def _standardised(rewards: list[float], scaled: bool) -> list[float]:
@@ -65,6 +60,8 @@ def _standardised(rewards: list[float], scaled: bool) -> list[float]:
 
 
 class RolloutLog:
+    """The records of the rollouts so far, and each step's metrics."""
+
     def __init__(self, records: list[Record]) -> None:
         self.records = records
         self.groups: list[list[Record]] = []
@@ -96,31 +93,27 @@ class RolloutLog:
 class GroupRewards:
     """Turns a prompt's generations into a group with rewards."""
 
-    def __init__(self, settings: Grpo, scorer: Scorer, prompter: Prompter, log: RolloutLog) -> None:
-        self.settings, self.prompter, self.log = settings, prompter, log
-        self.reward = Reward(settings, scorer)
+    def __init__(
+        self, settings: Grpo, scorer: Scorer, prompter: Prompter, log: RolloutLog, *, both_modes: bool = False
+    ) -> None:
+        self.prompter, self.log = prompter, log
+        self.modes = group_modes(settings.generations, both_modes=both_modes)
+        self.reward = Reward(scorer, settings.rewards, settings.skip_bonus, settings.skip_reward)
 
     def __call__(self, step: int, task: Task, generations: Sequence[Generation]) -> Group:
-        price, size = self.settings.think_price, len(generations)
-        modes = group_modes(size, routed=price is not None)
-        try:
-            records = [
-                {"step": step, "mode": m, **self._rollout(task, g)} for m, g in zip(modes, generations, strict=True)
-            ]
-        except TonError as error:
-            raise TonError(f"At step {step}, {error}") from error
-        forcing = self.prompter.forcing if price is not None else None
-        if forcing and price is not None:
-            p_skip = forcing.p_skip(generations[modes.index("skip")].forced_log_probs)
+        forcing, records, rollouts = self.prompter.forcing, [], []
+        for mode, generation in zip(self.modes, generations, strict=True):
+            try:
+                records.append({"step": step, "mode": mode, **self._rollout(task, generation)})
+            except TonError as error:
+                raise TonError(f"At step {step}, {error}") from error
+            forced = len(forcing.steer(mode)[0])
+            rollouts.append(Rollout(generation.ids, records[-1]["reward"], mode, forced, generation.log_probs))
+        if "skip" in self.modes:
+            p_skip = forcing.p_skip(generations[self.modes.index("skip")].forced_log_probs)
             for record in records:
-                thinks = record["mode"] == "think"
-                record["reward"] -= price * thinks
-                record["weight"] = 2 * (1 - p_skip if thinks else p_skip)
+                record["weight"] = 2 * (p_skip if record["mode"] == "skip" else 1 - p_skip)
         self.log.groups.append(records)
-        rollouts = [
-            Rollout(g.ids, record["reward"], mode, len(forcing.steer(mode)[0]) if forcing else 0, g.log_probs)
-            for g, record, mode in zip(generations, records, modes, strict=True)
-        ]
         return Group(task.prompt, rollouts)
 
     def _rollout(self, task: Task, generation: Generation) -> Record:

@@ -10,18 +10,15 @@ from typing import Any
 
 import torch
 
-from ton_pipeline.capacity import sizing
 from ton_pipeline.engines.factory import RequestLimits, vllm_engine
 from ton_pipeline.engines.server import ServerEngine
 from ton_pipeline.engines.shared_weights import SharedWeights
 from ton_pipeline.engines.vllm_offline import VllmEngine
-from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.packed.model import PackedModel
 from ton_pipeline.packed.sequences import Engine, Generation, Prompt, Request
-from ton_pipeline.runtime.job import Job
-from ton_pipeline.stages.grpo import GrpoParams
 from ton_pipeline.training import ranks
 from ton_pipeline.training.own_engine import own_engine
+from ton_pipeline.training.run import TrainingRun, gpu_bytes
 from ton_pipeline.training.weights import save_weights, whole_weights
 
 CPU_SHARE = 0.3
@@ -29,32 +26,32 @@ CPU_SHARE = 0.3
 
 
 @contextmanager
-def sampler(
-    job: Job[GrpoParams], source: ModelSource, start: str, model: Any, packed: PackedModel | None, prompts: list[Prompt]
+def rollout_engine(
+    run: TrainingRun, model: Any, packed: PackedModel | None, prompts: list[Prompt], max_tokens: int
 ) -> Iterator[Engine]:
-    tuning = job.params.tuning
+    source, start, tuning = run.source, run.start, run.tuning
     if source.engine == "transformers" or not packed:
-        yield own_engine(job, source, start, model, packed)
+        yield own_engine(run, model, packed)
         return
-    span = ranks.count() if source.engine == "server" else job.placement.vllm.tensor_parallel
+    span = ranks.count() if source.engine == "server" else run.placement.vllm.tensor_parallel
     own = ranks.gather(_own_gpu())[ranks.own() : ranks.own() + span]
     engine: ServerEngine | VllmEngine | None = None
-    folder = job.project.cache / "sampling" / job.key
+    folder = run.project.cache / "sampling" / run.key
     # A server may be on another machine, and an adapter is small.
     in_memory = source.engine == "vllm" and tuning.method == "full" and hasattr(os, "memfd_create")
     shared: SharedWeights | None = None
     weights, stack = source.folder, ExitStack()
     try:
         if ranks.own() % span == 0 and source.engine == "server":
-            engine = ServerEngine(job.placement.server, source)
+            engine = ServerEngine(run.placement.server, source)
         elif ranks.own() % span == 0:
             rank, gpus = tuning.rank if tuning.method == "lora" else 0, [gpu for gpu in own if gpu]
-            card, limits = sizing.card_bytes(), RequestLimits.of(prompts, job.params.grpo.max_tokens)
-            share = sizing.Sizing.on_this_gpu(job, source, prompts).vllm_share(card) if card else CPU_SHARE
+            card, limits = gpu_bytes(), RequestLimits.of(prompts, max_tokens)
+            share = run.gpu_sizing(prompts, 0).vllm_share(card) if card else CPU_SHARE
             if start != "base" and source.checkpoints[start].has_token_rows:
                 weights = stack.enter_context(source.copy_of(source.beneath_adapter(start, on_cpu=True)))
             engine = vllm_engine(
-                source, job.placement.vllm, weights, limits, rank, share_beside_trainer=share, gpus=gpus
+                source, run.placement.vllm, weights, limits, rank, share_beside_trainer=share, gpus=gpus
             )
             engine.sleep()
             shared = SharedWeights(folder / str(ranks.own()), whole_weights(model)) if in_memory else None

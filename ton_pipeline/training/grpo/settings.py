@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from ton_pipeline.runtime.experiment.section import MEMORY_ONLY, Count, Positive, Rate, Section, named, unset
 from ton_pipeline.runtime.experiment.settings import EngineName
-from ton_pipeline.training.settings import SftKeys, Trl
+from ton_pipeline.training.settings import Trl
 
 
 class GrpoTrl(Trl):
@@ -30,7 +30,7 @@ class GrpoTrl(Trl):
 
 
 class Grpo(Section):
-    # The keys with `exclude` are parameters of the choice stage alone.
+    # The three keys of price and budget are the choice stage's. GRPO itself knows no price.
     engine: EngineName = "auto"
     """What samples the rollouts. `vllm` shares the trainer's GPUs."""
     steps: Count = 100
@@ -52,7 +52,7 @@ class Grpo(Section):
     scale_rewards: bool = True
     """Divide advantages by the group's standard deviation, as the paper does."""
     think_price: Annotated[float, Field(ge=0)] | None = None
-    """Turns on the routed objective. At 0.1 the model learns to think where that gains over 10 points of accuracy."""
+    """The price of a thought, for `choice`. At 0.1 the model thinks where that gains over 10 points of accuracy."""
     token_price: Annotated[float, Field(ge=0)] | None = Field(default=None, exclude=True)
     """A price for each token, which adds to `think_price`. At 0.001 a thought of 100 tokens must gain 10 points."""
     token_budget: Positive | None = Field(default=None, exclude=True)
@@ -68,14 +68,9 @@ class Grpo(Section):
     trl: GrpoTrl = GrpoTrl()
 
     @model_validator(mode="after")
-    def _routable(self) -> Self:
-        key = self.price_key()
+    def _whole_batches(self) -> Self:
         if self.steps % self.iterations:
             raise ValueError("`steps` must be a multiple of `trl.num_iterations`.")
-        if key and (self.skip_bonus or self.skip_reward):
-            raise ValueError(f"`{key}` takes the place of `skip_bonus` and `skip_reward`. Keep one of them.")
-        if key and (self.generations < 4 or self.generations % 2):
-            raise ValueError(f"`{key}` halves each group between the modes. Make `generations` even, from 4.")
         return self
 
     @property
@@ -83,16 +78,6 @@ class Grpo(Section):
         return self.trl.num_iterations or 1
 
     def price_key(self) -> str | None:
-        """The key that turns on the routed objective, if any does."""
+        """The first key that sets a price or a budget, if any does."""
         prices = {"think_price": self.think_price, "token_price": self.token_price, "token_budget": self.token_budget}
         return next((key for key, price in prices.items() if price is not None), None)
-
-
-class GrpoKeys(SftKeys):
-    grpo: Grpo | None = Grpo()
-
-    @model_validator(mode="after")
-    def _grpo_has_a_rate(self) -> Self:
-        if self.grpo and self.grpo.learning_rate is None:
-            self.grpo = self.grpo.model_copy(update={"learning_rate": 2e-5 if self.tuning.method == "lora" else 1e-6})
-        return self

@@ -5,7 +5,7 @@ TRL keeps the optimizer loop and the reference model. This class makes the rollo
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -21,9 +21,9 @@ from ton_pipeline.hashing import seed_of
 from ton_pipeline.models.plain import PlainModel
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.packed.model import PackedModel
-from ton_pipeline.packed.sequences import Engine, Generation, Request
+from ton_pipeline.packed.sequences import Engine, Request
 from ton_pipeline.training import losses
-from ton_pipeline.training.grpo.groups import Group, Rollout, Task, group_modes
+from ton_pipeline.training.grpo.groups import Group, GroupRewards, Rollout, Task
 from ton_pipeline.training.weights import shard
 
 
@@ -49,16 +49,11 @@ class PackedGrpoTrainer(GRPOTrainer):
         tasks: Sequence[Task],
         order: list[int],
         args: GRPOConfig,
-        reward_group: Callable[[int, Task, list[Generation]], Group],
+        reward_group: GroupRewards,
         *,
         sharded: bool = False,
-        routed: bool = False,
-        trains_choice: bool = True,
     ) -> None:
-        """`order` names the task of each place that remains in the run.
-
-        `routed` forces half of each group each way. `trains_choice` then adds the loss of the choice between them.
-        """
+        """`order` names the task of each place that remains in the run."""
         if sharded and isinstance(packed, PackedModel):
             shard(packed)
         # TRL builds a full-tuning reference with the policy's attention, so that too is ours.
@@ -66,8 +61,6 @@ class PackedGrpoTrainer(GRPOTrainer):
         dataset = Dataset.from_dict({"place": range(places - len(order), places), "row": order})
         super().__init__(model, _unused_reward, args, train_dataset=dataset, processing_class=prompter.processor)
         self.packed, self.engine, self.tasks, self.reward_group = packed, engine, tasks, reward_group
-        self._modes = group_modes(self.num_generations, routed=routed)
-        self._trains_choice = routed and trains_choice
         self._batch: list[_Pass] = []
         self._passes: list[_Pass] = []
         self._forcing = prompter.forcing
@@ -94,7 +87,7 @@ class PackedGrpoTrainer(GRPOTrainer):
         requests = [
             Request(task.prompt, seed_of(self.args.seed, item["place"], sample), *self._forcing.steer(mode))
             for task, item in zip(tasks, batch, strict=True)
-            for sample, mode in enumerate(self._modes)
+            for sample, mode in enumerate(self.reward_group.modes)
         ]
         self.model.eval()
         with self.accelerator.autocast():
@@ -132,9 +125,6 @@ class PackedGrpoTrainer(GRPOTrainer):
         if self.args.loss_type == "dr_grpo":
             length_B = torch.full_like(length_B, self.max_completion_length)
         loss = losses.grpo_loss(token_loss_BC, sampled_BC, length_B)
-        if self._trains_choice:
-            log_p_skip_G = log_probs_BC[_first_skips(groups), self._forcing.decision].sum(-1)
-            loss = loss + losses.choice_loss(log_p_skip_G, log_p_skip_G.new_tensor([group.gain for group in groups]))
         return loss / self.current_gradient_accumulation_steps
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -156,8 +146,6 @@ class PackedGrpoTrainer(GRPOTrainer):
         """[B, C]. Without a KL term a row with no advantage has no gradient: it gets zeros, and counts in the mean."""
         rows = [(group.prompt, rollout.ids) for group in groups for rollout in group.rollouts]
         needed = [bool(self.beta or advantage) for advantage in self._advantages(groups)]
-        for row in _first_skips(groups) if self._trains_choice else ():
-            needed[row] = True
         needed[0] = needed[0] or not any(needed)  # the backward pass needs something to run through
         with self.accelerator.autocast():
             scored = packed.log_probs(
@@ -168,12 +156,6 @@ class PackedGrpoTrainer(GRPOTrainer):
             next(pending) if keep else scored[0].new_zeros(len(row[1])) for row, keep in zip(rows, needed, strict=True)
         ]
         return pad_sequence(filled, batch_first=True)
-
-
-def _first_skips(groups: list[Group]) -> list[int]:
-    """The row of each group's first forced skip, which gives the probability of the choice."""
-    size = len(groups[0].rollouts)
-    return [size * n + [rollout.mode for rollout in group.rollouts].index("skip") for n, group in enumerate(groups)]
 
 
 def _engine_log_probs(rollouts: list[Rollout], log_probs_BC: Tensor) -> Tensor:

@@ -1,102 +1,112 @@
-"""The sft stage: teaches the format of thoughts and skips."""
+"""Runs SFT on a corpus, and the second phase that teaches the skip."""
 
 import gc
 import math
+from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
 from trl import SFTConfig
 
 from ton_pipeline.answers.rewards import Reward
-from ton_pipeline.answers.scoring import answer_in_frame, read
-from ton_pipeline.data.examples import training_examples
-from ton_pipeline.data.schema import REJECTS
+from ton_pipeline.answers.scoring import Scorer, read
 from ton_pipeline.engines.factory import local_engine
-from ton_pipeline.errors import TonError
 from ton_pipeline.models import token_rows
-from ton_pipeline.models.loading import ModelSource
-from ton_pipeline.models.prompter import Prompter
-from ton_pipeline.packed.packing import Row
+from ton_pipeline.models.loading import Checkpoint
+from ton_pipeline.packed.model import PackedModel
 from ton_pipeline.packed.sequences import Request
-from ton_pipeline.runtime.job import Job, Metrics
-from ton_pipeline.runtime.params import edited
-from ton_pipeline.runtime.store.files import read_json
 from ton_pipeline.runtime.store.tables import Record
-from ton_pipeline.stages.corpus import CORPUS
-from ton_pipeline.stages.inputs import checkpoint_of, model_of, scorer_of, wording_of
-from ton_pipeline.stages.sft import SftParams
-from ton_pipeline.stages.thoughts import STYLE
-from ton_pipeline.training import loop as training
-from ton_pipeline.training import ranks, weights
-from ton_pipeline.training.grpo.settings import Grpo
+from ton_pipeline.training import loop, ranks, weights
 from ton_pipeline.training.own_engine import own_engine
 from ton_pipeline.training.resume import Checkpoints
+from ton_pipeline.training.run import TrainingRun
 from ton_pipeline.training.settings import Sft
+from ton_pipeline.training.sft.skip_trainer import SkipTrainer, reference_log_probs
 from ton_pipeline.training.sft.stock import stock_sft_trainer
+from ton_pipeline.training.sft.targets import Target
 from ton_pipeline.training.sft.trainer import PackedSftTrainer
-from ton_pipeline.training.validation import Objective, Validator, validation_tasks
+from ton_pipeline.training.validation import Validator, validation_tasks
 
 PROBES = 16
+"""The prompts on which the trained model's format is checked."""
+
+MakeTrainer = Callable[[Any, PackedModel | None, list[int], SFTConfig], Any]
+"""From the model, its fast path if any, the target at each place that remains in the run, and TRL's arguments."""
 
 
-def run(job: Job[SftParams]) -> Metrics:
-    settings, source, shared = job.params.sft, model_of(job), training.join(job)
-    rows, dropped, rejects = training_rows(job, source.prompter)
-    steps = settings.steps or math.ceil(settings.epochs * len(rows) / settings.batch_size)
-    prompts, longest = [prompt for prompt, _ in rows], max(len(target) for _, target in rows)
-    settings = edited(settings, {"examples_per_pass": training.micro_batch(job, source, prompts, longest)})
-    records, validated = _train(job, source, rows, dropped, sft_config(settings, steps, shared))
+def train_sft(run: TrainingRun, settings: Sft, targets: list[Target], scorer: Scorer) -> Record:
+    """Trains by cross-entropy on each target, and returns the stage's metrics."""
+    prompter, rows = run.source.prompter, [(target.prompt, target.ids) for target in targets]
+
+    def trainer(model: Any, packed: PackedModel | None, order: list[int], args: SFTConfig) -> Any:
+        if not packed:
+            return stock_sft_trainer(model, prompter, rows, order, args)
+        if run.tuning.method == "lora" and (tags := prompter.untrained_tags):
+            token_rows.train(packed.model, tags)
+        if run.sharded:
+            weights.shard(packed)
+        return PackedSftTrainer(model, packed, prompter, rows, order, args)
+
+    return _train(run, settings, targets, scorer, [float(target.dropped) for target in targets], trainer)
+
+
+def train_skip(
+    run: TrainingRun, settings: Sft, targets: list[Target], scorer: Scorer, rates: dict[str, float], beta: float
+) -> Record:
+    """Teaches the skip to a model that always thinks. `rates` has each example's rate of thought dropout."""
+
+    def trainer(model: Any, packed: PackedModel | None, order: list[int], args: SFTConfig) -> Any:
+        runnable, scheduled = packed or run.source.runnable(model), [targets[index] for index in order]
+        reference = reference_log_probs(runnable, model, scheduled, args)
+        if packed and run.sharded:
+            weights.shard(packed)
+        return SkipTrainer(model, runnable, run.source.prompter, scheduled, args, reference, rates, beta)
+
+    return _train(run, settings, targets, scorer, [rates[target.example_id] for target in targets], trainer)
+
+
+def _train(
+    run: TrainingRun, settings: Sft, targets: list[Target], scorer: Scorer, skips: list[float], make: MakeTrainer
+) -> Record:
+    """`skips` has the share of each target that is taught as a skip."""
+    source, size, shared = run.source, settings.batch_size, loop.join(run)
+    steps = settings.steps or math.ceil(settings.epochs * len(targets) / size)
+    prompts, longest = [target.prompt for target in targets], max(len(target.ids) for target in targets)
+    per_pass, room = run.micro_batch(settings.examples_per_pass, prompts, longest), 2 * longest
+    args = sft_config(settings.model_copy(update={"examples_per_pass": per_pass}), steps, shared)
+    checkpoints, order = Checkpoints(run), loop.schedule(len(targets), steps, size, run.seed)
+
+    def describe(step: int) -> Record:
+        batch = order[(step - 1) * size : step * size]
+        tokens = (skips[i] * len(targets[i].skip_ids) + (1 - skips[i]) * len(targets[i].ids) for i in batch)
+        return {"skip_rate": fmean(skips[i] for i in batch), "mean_tokens": fmean(tokens)}
+
+    model = weights.trainable_model(source, run.start, run.tuning, run.seed)
+    packed = source.packed(model, run.start, train_vision=run.tuning.vision) if source.prompter.family else None
+    trainer, validator = make(model, packed, order[checkpoints.step * size :], args), None
+    if held_out := validation_tasks(run, room):
+        shares = {"think": 1 - fmean(skips), "skip": fmean(skips)}
+        validator = Validator(
+            checkpoints, own_engine(run, model, packed), held_out, Reward(scorer), shares, room, PROBES
+        )
+    validated = loop.train_and_save(trainer, checkpoints, describe, validator)
     if ranks.own():
         return {}
-    REJECTS.write(job.out, rejects)
-    source.checkpoints["sft"] = checkpoint_of(job.out, None, job.params.tuning)
-    gc.collect()  # the trainer's memory is needed for the probe
+    kept_steps = checkpoints.records["steps"][: validated.get("kept_step")]
+    del model, packed, trainer, validator, checkpoints
+    gc.collect()  # the trainer's memory is needed to load the saved model
     return {
         "steps": steps,
-        "examples": len(rows),
-        "rejected": len(rejects),
-        "loss": fmean(record["loss"] for record in records[: validated.get("kept_step")][-10:]),
+        "examples": len(targets),
+        "loss": fmean(record["loss"] for record in kept_steps[-10:]),
         **validated,
-        "format_rate": _format_rate(source, rows),
+        "format_rate": _format_rate(run, targets, room),
         **source.block_metric,
     }
 
 
-def _train(
-    job: Job[SftParams], source: ModelSource, rows: list[Row], dropped: list[bool], args: SFTConfig
-) -> tuple[list[Record], Metrics]:
-    checkpoints = Checkpoints(job)
-    size, tuning = job.params.sft.batch_size, job.params.tuning
-    order = training.schedule(len(rows), args.max_steps, size, args.seed)
-
-    def describe(step: int) -> Record:
-        batch = order[(step - 1) * size : step * size]
-        return {"skip_rate": fmean(dropped[i] for i in batch), "mean_tokens": fmean(len(rows[i][1]) for i in batch)}
-
-    model, remaining = weights.trainable_model(source, "base", tuning, args.seed), order[checkpoints.step * size :]
-    packed = source.packed(model, train_vision=tuning.vision) if source.prompter.family else None
-    if packed and tuning.method == "lora" and (tags := source.prompter.untrained_tags):
-        token_rows.train(packed.model, tags)
-    validator = None
-    if job.params.scoring and (held_out := validation_tasks(job, source.prompter, _room(rows))):
-        reward, skips = Reward(Grpo(), scorer_of(source, job.params.scoring)), fmean(dropped)
-        engine, objective = (
-            own_engine(job, source, "base", model, packed),
-            Objective(reward, {"think": 1 - skips, "skip": skips}),
-        )
-        validator = Validator(checkpoints, source.prompter, engine, held_out, objective, _room(rows), PROBES)
-    if packed:
-        if training.shards(job):
-            weights.shard(packed)
-        trainer = PackedSftTrainer(model, packed, source.prompter, rows, remaining, args)
-    else:
-        trainer = stock_sft_trainer(model, source.prompter, rows, remaining, args)
-    validated = training.train_and_save(trainer, source, checkpoints, describe, validator)
-    return checkpoints.records["steps"], validated
-
-
 def sft_config(settings: Sft, steps: int, shared: dict[str, Any]) -> SFTConfig:
-    micro_batch, accumulated = training.split_batch(settings.batch_size, settings.examples_per_pass)
+    micro_batch, accumulated = loop.split_batch(settings.batch_size, settings.examples_per_pass)
     ours = {
         "max_steps": steps,
         "per_device_train_batch_size": micro_batch,
@@ -111,42 +121,10 @@ def sft_config(settings: Sft, steps: int, shared: dict[str, Any]) -> SFTConfig:
     return SFTConfig(**shared | ours | settings.trl.model_dump(exclude_none=True))
 
 
-def training_rows(job: Job[SftParams], prompter: Prompter) -> tuple[list[Row], list[bool], list[Record]]:
-    """The prompt and target of each example, whether it is a skip, and the examples that are too long."""
-    limit = min(job.params.sft.max_tokens, prompter.context)
-    examples = {example.example_id: example for example in training_examples(job)}
-    wording, style = wording_of(job), read_json(job.inputs["corpus"].folder / STYLE, "plain")
-    rows, dropped, rejects = [], [], []
-    for record in CORPUS.read(job.inputs["corpus"]):
-        example = examples[record["example_id"]]
-        prompt = prompter.prompt(example, wording)
-        answer = answer_in_frame(example.kind, example.answer, prompt.frame)
-        prompter.refuse_control_tokens(f"{record['thought']} {answer}", example)
-        target = prompter.target(prompter.completion(record["thought"], answer, style))
-        if (length := len(prompt.ids) + len(target)) > limit:
-            rejects.append({"source_row": example.example_id, "reason": f"{length} tokens, over the limit of {limit}"})
-        else:
-            rows.append((prompt, target))
-            dropped.append(record["dropped"])
-    if rejects:
-        message = (
-            f"{len(rejects)} of {len(rejects) + len(rows)} examples are over {limit} tokens and stay out of SFT, "
-            "which tilts it towards skips. Raise `sft.max_tokens` or lower `image.max_pixels`."
-        )
-        if len(rejects) > len(rows):
-            raise TonError(message)
-        job.warn(message)
-    return rows, dropped, rejects
-
-
-def _room(rows: list[Row]) -> int:
-    """The tokens that the model may write."""
-    return 2 * max(len(target) for _, target in rows)
-
-
-def _format_rate(source: ModelSource, rows: list[Row]) -> float:
+def _format_rate(run: TrainingRun, targets: list[Target], max_tokens: int) -> float:
     """How often the saved model is well-formed, decoding greedily on a few of its training prompts."""
-    engine, prompter = local_engine(source, "sft"), source.prompter
-    probes = rows[:: max(1, len(rows) // PROBES)][:PROBES]
-    generations = engine.generate([Request(prompt) for prompt, _ in probes], _room(rows), 0)
+    source, prompter = run.source, run.source.prompter
+    source.checkpoints["saved"] = Checkpoint(run.out / "model", None, run.tuning.vision, run.tuning.bits == 4, True)
+    requests = [Request(target.prompt) for target in targets[:: max(1, len(targets) // PROBES)][:PROBES]]
+    generations = local_engine(source, "saved").generate(requests, max_tokens, 0)
     return fmean(read(prompter.decode(each.ids), native=prompter.native).format_ok for each in generations)

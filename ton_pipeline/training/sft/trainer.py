@@ -8,6 +8,7 @@ from datasets import Dataset
 from torch import Tensor
 from trl import SFTConfig, SFTTrainer
 
+from ton_pipeline.models.plain import PlainModel
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.packed.model import PackedModel
 from ton_pipeline.packed.packing import Row
@@ -21,7 +22,7 @@ class PackedSftTrainer(SFTTrainer):
     def __init__(
         self,
         model: Any,
-        packed: PackedModel,
+        packed: PackedModel | PlainModel,
         prompter: Prompter,
         rows: Sequence[Row],
         order: list[int],

@@ -1,0 +1,144 @@
+"""Fits a probe to the measured gains, and edits the model so that it skips where the probe says."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ton_pipeline.answers.prompts import Template
+from ton_pipeline.choosing import activations
+from ton_pipeline.choosing.adapter import save_as_adapter
+from ton_pipeline.choosing.neuron import Neuron
+from ton_pipeline.choosing.objective import Objective, Outcomes, cheapest_threshold, price_for
+from ton_pipeline.choosing.probe import Probe
+from ton_pipeline.choosing.sample import MODES
+from ton_pipeline.data.examples import subject_of
+from ton_pipeline.example import Example
+from ton_pipeline.models.loading import ModelSource
+from ton_pipeline.packed.packing import Row
+from ton_pipeline.runtime.store.tables import Record
+
+NEGATIVES, CHECKED = 48, 16
+"""The examples whose completions show the neuron where to stay shut, and the further ones on which that is checked."""
+SHARPNESS = 2.0
+"""The margin for each unit of the probe's score. It keeps the model's own leaning from changing a decision."""
+AGREEING, UNCHANGED = 0.85, 0.995
+"""The least shares of decisions that follow the probe, and of other tokens that stay as they were."""
+
+
+class ChoiceEditor:
+    """A loaded model, with its activations on N examples. `gains` has the outcome of each in both modes."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        checkpoint: str,
+        wording: Template,
+        examples: list[Example],
+        gains: list[Record],
+        progress: Callable[[str, int, int], None],
+    ) -> None:
+        self._source, self._checkpoint, self._gains = source, checkpoint, gains
+        self._prompts = [source.prompter.prompt(example, wording) for example in examples]
+        self._model = source.runnable(source.load(checkpoint).eval().requires_grad_(False), checkpoint)
+        model, forcing, count = self._model, source.prompter.forcing, len(examples)
+
+        deciding = activations.at_decision(
+            model, self._prompts, forcing.opening, lambda done: progress("prompts", done, count)
+        )
+        sample = sorted({n * count // (NEGATIVES + CHECKED) for n in range(NEGATIVES + CHECKED)})
+        checked = sample[:: 1 + NEGATIVES // CHECKED]
+        negatives = [n for n in sample if n not in checked]
+        negatives_TH = activations.elsewhere(model, self._rows(negatives), forcing.opening, with_prompts=True)
+        self._checked_TH = activations.elsewhere(model, self._rows(checked), forcing.opening, with_prompts=False)
+
+        last_layer, skip_token = activations.last_layer(model, forcing.opening), forcing.skip[len(forcing.opening)]
+        self._neuron = Neuron(last_layer, skip_token, deciding.hidden_NH, negatives_TH)
+        numbers = {subject: number for number, subject in enumerate(dict.fromkeys(map(subject_of, examples)))}
+        self._probe = Probe.of(deciding.gathered_LND, torch.tensor([numbers[subject_of(each)] for each in examples]))
+        self._folds = [(seen_N, self._neuron.predictor(seen_N)) for seen_N in self._probe.folds]
+
+    def fit(self, objective: Objective, warn: Callable[[str], None]) -> tuple[list[float], Record]:
+        """Writes the neuron. Returns each example's `p_skip` and the stage's metrics, both from cross-validation."""
+        outcomes, price, threshold = Outcomes.of(self._gains), objective.price, 0.0
+        typical = outcomes.typical_price(price) if objective.budget or objective.max_loss is not None else price
+        strength = self._probe.best_strength(outcomes.gain(typical))
+        if objective.max_loss is not None:
+            price = typical
+            threshold = cheapest_threshold(self._tipping(outcomes.gain(price), strength), outcomes, objective.max_loss)
+        elif objective.budget:
+            price = price_for(
+                objective.budget, outcomes, price, lambda at: self._margins(outcomes.gain(at), strength) > 0
+            )
+        margin_N = self._margins(outcomes.gain(price), strength, threshold)
+        skips_N = margin_N > 0
+        _warn_of_no_choice(skips_N, outcomes, objective, warn)
+        written = self._write(self._probe.scores(outcomes.gain(price), strength) - threshold, warn)
+        return self._neuron.p_skip(margin_N).tolist(), {
+            "examples": len(skips_N),
+            "token_price": price.token,
+            "regularisation": strength,
+            "accuracy": float(outcomes.correct(skips_N).mean()),
+            "think_accuracy": float(outcomes.think_correct_N.mean()),
+            "skip_rate": float(skips_N.double().mean()),
+            "mean_tokens": float(outcomes.tokens(skips_N).mean()),
+            **written,
+        }
+
+    def save(self, folder: Path, *, as_adapter: bool) -> None:
+        source, model = self._source, self._model.model
+        if as_adapter:
+            earlier = None if self._checkpoint == "base" else source.saved(self._checkpoint)
+            save_as_adapter(self._neuron, model, source.params.model, earlier, folder)
+        else:
+            model.save_pretrained(folder)
+        source.prompter.processor.save_pretrained(folder)
+
+    def _margins(self, gain_N: Tensor, strength: float, threshold: float = 0.0) -> Tensor:
+        """Each example's margin, under a probe and a neuron that were fitted without its fold."""
+        margin_N = torch.zeros_like(gain_N)
+        for seen_N, predict in self._folds:
+            score_S = self._probe.scores(gain_N, strength, seen_N)[seen_N]
+            margin_N[~seen_N] = predict(SHARPNESS * (score_S - threshold))
+        return margin_N
+
+    def _tipping(self, gain_N: Tensor, strength: float) -> Tensor:
+        """The threshold at which each example's cross-validated margin is zero. A margin is linear in the threshold."""
+        at_zero_N, at_one_N = self._margins(gain_N, strength), self._margins(gain_N, strength, 1.0)
+        return at_zero_N / (at_zero_N - at_one_N).clamp(min=1e-3)
+
+    def _write(self, score_N: Tensor, warn: Callable[[str], None]) -> Record:
+        self._neuron.write(SHARPNESS * score_N)
+        follows_N = (self._neuron.margins() > 0) == (score_N > 0)
+        agreement = float((score_N.abs() * follows_N).sum() / score_N.abs().sum())
+        unchanged = self._neuron.unchanged(self._checked_TH)
+        if agreement < AGREEING or unchanged < UNCHANGED:
+            warn(
+                f"The edited model follows its probe on {agreement:.0%} of the examples, and keeps {unchanged:.1%} of "
+                "its other tokens. It may do less well than this stage's metrics say, so go by the evaluation."
+            )
+        return {"agreement": agreement, "unchanged_tokens": unchanged}
+
+    def _rows(self, examples: list[int]) -> list[Row]:
+        """Both completions of each as tokens again. A forced start keeps its own, which the text might not give."""
+        prompter, rows = self._source.prompter, []
+        for n in examples:
+            for mode in MODES:
+                forced = prompter.forcing.steer(mode)[0]
+                rest = self._gains[n][f"{mode}_completion"].removeprefix(prompter.decode(forced))
+                rows.append((self._prompts[n], forced + prompter.encode(prompter.block.with_own_tags(rest))))
+        return rows
+
+
+def _warn_of_no_choice(skips_N: Tensor, outcomes: Outcomes, objective: Objective, warn: Callable[[str], None]) -> None:
+    if objective.budget and outcomes.tokens(skips_N).mean() > objective.budget:
+        warn(
+            f"No choice meets the budget of {objective.budget:g} tokens: a skip alone takes "
+            f"{outcomes.skip_tokens_N.mean():.1f}. Raise `grpo.token_budget`."
+        )
+    elif skips_N.all() or not skips_N.any():
+        warn(
+            f"The model will {'skip' if skips_N.all() else 'think on'} everything. That is right if one mode is better "
+            "everywhere, which the table `gains` shows. If not, add rows to the split `validation`."
+        )
