@@ -130,10 +130,11 @@ class Samples:
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
 def test_thoughts_are_right_samples_and_else_reversed(project, tiny, family):
-    prompter = model_source(project, tiny(family)).prompter
+    source = model_source(project, tiny(family))
+    prompter = source.prompter
     examples = [example(project.root, 0, "Which?", "0"), example(project.root, 1, answer="0")]
     tasks = [(each, prompter.prompt(each, thoughts.template(project, "reverse"))) for each in examples]
-    found = thoughts.write_thoughts(Thoughts(), 0.1, Samples(prompter), model_source(project, tiny("qwen3")), tasks)
+    found = thoughts.write_thoughts(Thoughts(), 0.1, Samples(prompter), source, tasks)
     assert [(r["origin"], r["thought"], r["fault"]) for r in found] == [
         ("reverse", "I see some shapes.", None),
         ("own", "Try 2.", None),

@@ -15,7 +15,7 @@ def test_p_skip_is_the_probability_of_the_whole_empty_block(project, tiny):
     source = model_source(project, tiny("smolvlm"))
     prompter, engine = source.prompter, local_engine(source)
     prompt = prompter.prompt(example(project.root, 0), think_prompt)
-    (records,) = completing.predict(engine, prompter, [{"auto": prompt, "think": prompt}], 40)
+    (records,) = completions.predict(engine, prompter, [{"auto": prompt, "think": prompt}], 40)
     with torch.no_grad():
         (scored,) = engine.model.log_probs(engine.model.model, [(prompt, prompter.forcing.skip)])
     assert len(scored[prompter.forcing.decision]) > 2

@@ -33,7 +33,7 @@ def test_the_deciding_token_settles_at_the_rate_of_dropout():
 
 
 def log_probs(project, checkpoint):
-    """Of each training thought after its first token, and of each skip. `sft` is before the phase, and `model` after."""
+    """Of each training thought after its first token, and of each skip. `sft` is before, and `model` after."""
     job = job_of(project, "skip_sft")
     targets = corpus_of(job, training_run_of(job)).targets
     source = model_of(job_of(project, "skip_sft" if checkpoint == "sft" else "gains"))

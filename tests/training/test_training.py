@@ -227,11 +227,10 @@ def test_trainer_options_and_trackers_pass_through(project, tiny, monkeypatch):
         ((1, 1), "skipped 100% of the time from GRPO's first step"),
     ],
 )
-def test_a_skip_rate_at_either_extreme_brings_a_warning(project, rates, warning):
-    write_experiment(project, {"model": "a/b", "dataset": {"source": "scenes"}})
+def test_a_skip_rate_at_either_extreme_brings_a_warning(rates, warning):
     step = {"format_rate": 1, "flat_group_rate": 0, "reward": 2, "accuracy": 1, "mean_tokens": 9}
     grpo._metrics([step | {"skip_rate": rate} for rate in rates], (warnings := []).append, both_modes=False)
-    assert [warning in event.text for event in events] == [True] * bool(warning)
+    assert [warning in text for text in warnings] == [True] * bool(warning)
 
 
 def test_handing_an_adapter_to_an_engine_never_changes_bfloat16_base_weights(project, tiny):
