@@ -42,7 +42,7 @@ def load_experiments(project: Project, file: Path, stages: Stages) -> list[Exper
 
 def settings_of(stages: Stages) -> type[Settings]:
     """All the keys that an arm has: the model's, each stage's, and those of placement."""
-    own = [stage.keys for stage in stages.values() if stage.keys]
+    own = dict.fromkeys(stage.keys for stage in stages.values() if stage.keys)
     return _joined(*(keys for keys in own if not any(each is not keys and issubclass(each, keys) for each in own)))
 
 
