@@ -43,7 +43,7 @@ def test_what_cannot_be_trained_is_refused(project, keys, cause):
 
 
 def test_a_model_without_a_gated_mlp_is_refused_before_it_trains(project, tiny):
-    write_experiment(project, routed(project, tiny("phi3")))
+    write_experiment(project, tiny_experiment(project, tiny("phi3"), choice={}, grpo=None))
     with pytest.raises(TonError, match="which `phi3` models lack"):
         run(project)
 

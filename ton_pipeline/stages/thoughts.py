@@ -60,26 +60,6 @@ class ThoughtsStage(Stage[ThoughtsParams]):
             shared=params.as_json() == _params(scope.without_overrides()).as_json(),
         )
 
-    def footprint(self, params: ThoughtsParams) -> Footprint:
-        return Footprint("thoughts", SHARD["transformers"], (params.thoughts.max_tokens,), params.thoughts.max_tokens)
-
-    def trial_edits(self, params: ThoughtsParams) -> dict[str, Any]:
-        return {"thoughts.max_rejected": 1}
-
-    def work(self, params: ThoughtsParams, examples: list[Example]) -> float:
-        return sum(each.split == "train" and not (each.thought and params.thoughts.supplied) for each in examples)
-
-
-def _params(scope: Scope) -> ThoughtsParams:
-    thoughts = scope.keys(PipelineKeys).thoughts
-    engine = scope.engine("thoughts", "server" if thoughts.teacher else thoughts.engine)
-    return ThoughtsParams(
-        **scope.model(),
-        prompt=PointFormat.of(scope.settings.prompt),
-        thoughts=thoughts.model_copy(update={"engine": engine}),
-        scoring=scope.keys(PipelineKeys).scoring if thoughts.verify else None,
-    )
-
     def run(self, job: Job[ThoughtsParams]) -> Metrics:
         from ton_pipeline.thoughts.writing import check_losses, thoughts_for
 
@@ -99,6 +79,26 @@ def _params(scope: Scope) -> ThoughtsParams:
             write_json(job.out / STYLE, styles.most_common(1)[0][0])
             metrics["own_samples"] = styles.total()
         return metrics
+
+    def footprint(self, params: ThoughtsParams) -> Footprint:
+        return Footprint("thoughts", SHARD["transformers"], (params.thoughts.max_tokens,), params.thoughts.max_tokens)
+
+    def trial_edits(self, params: ThoughtsParams) -> dict[str, Any]:
+        return {"thoughts.max_rejected": 1}
+
+    def work(self, params: ThoughtsParams, examples: list[Example]) -> float:
+        return sum(each.split == "train" and not (each.thought and params.thoughts.supplied) for each in examples)
+
+
+def _params(scope: Scope) -> ThoughtsParams:
+    thoughts = scope.keys(PipelineKeys).thoughts
+    engine = scope.engine("thoughts", "server" if thoughts.teacher else thoughts.engine)
+    return ThoughtsParams(
+        **scope.model(),
+        prompt=PointFormat.of(scope.settings.prompt),
+        thoughts=thoughts.model_copy(update={"engine": engine}),
+        scoring=scope.keys(PipelineKeys).scoring if thoughts.verify else None,
+    )
 
 
 STAGE = ThoughtsStage()
