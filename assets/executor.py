@@ -21,6 +21,7 @@ from ton_pipeline.results.publishing import publish
 from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.plan import Plan
 from ton_pipeline.runtime.runs import running
+from ton_pipeline.stages.baseline import refuse_a_wrong_baseline
 
 PINNED = "TON_PINNED_RUN"
 """The variable that names the file of the run which a step's process belongs to."""
@@ -92,10 +93,13 @@ class _Executor(dg.Executor):
         plan, outputs, refused = self._plan, Outputs(self._plan.project), {}
         selected = context.job.get_definition().asset_layer.executable_asset_keys
         for experiment in plan.reports:
-            nodes = (node for node in plan.nodes_of(experiment) if asset_key(node) in selected)
+            nodes = [node for node in plan.nodes_of(experiment) if asset_key(node) in selected]
+            pending = [node for node in nodes if not outputs.find(node)]
             try:
-                for warning in preflight(plan.project, (node for node in nodes if not outputs.find(node))):
+                for warning in preflight(plan.project, pending):
                     context.log.warning(warning)
+                if any(node.uses_model for node in pending):
+                    refuse_a_wrong_baseline(plan, experiment)
             except TonError as error:
                 refused[experiment] = str(error)
         return refused

@@ -20,6 +20,7 @@ from ton_pipeline.results.publishing import publish
 from ton_pipeline.runtime.planner import plan_project
 from ton_pipeline.runtime.runs import is_running
 from ton_pipeline.stages import STAGES
+from ton_pipeline.stages.baseline import with_pinned_baseline
 
 HOST = "127.0.0.1"
 POLL_SECONDS = 1
@@ -65,7 +66,7 @@ def serve(project: Project, port: int) -> None:
 
 
 def _follow(project: Project, server: subprocess.Popen[bytes], address: str) -> None:
-    shown, announced = _view(project), False
+    shown, announced, pinned_version = _view(project), False, None
     while server.poll() is None:
         seconds = 0.0
         with contextlib.suppress(OSError, TonError):  # the server is not up yet, or a file is being replaced
@@ -73,6 +74,9 @@ def _follow(project: Project, server: subprocess.Popen[bytes], address: str) -> 
                 _ask(address, "{ version }")
                 print(f"The UI is at {address}/asset-groups  (Ctrl-C stops it)", *shown.broken, sep="\n", flush=True)
                 announced = True
+            if pinned_version != shown.version:
+                _pin_baselines(project)
+                pinned_version = shown.version
             start = time.monotonic()
             view, seconds = _view(project), time.monotonic() - start
             if view.version != shown.version or (view != shown and not is_running(project)):
@@ -83,6 +87,14 @@ def _follow(project: Project, server: subprocess.Popen[bytes], address: str) -> 
                 if project.warehouse.exists():
                     publish(project)
         time.sleep(min(30, max(POLL_SECONDS, 5 * seconds)))  # a large dataset is checked less often
+
+
+def _pin_baselines(project: Project) -> None:
+    """A model that cannot be reached does not stop the UI. A run that needs it says why."""
+    plan = plan_project(project, STAGES)
+    for file in plan.nodes:
+        with contextlib.suppress(TonError):
+            with_pinned_baseline(plan, file)
 
 
 def _view(project: Project) -> _View:

@@ -17,6 +17,7 @@ from ton_assets.executor import PINNED
 from ton_pipeline import machine
 
 VLLM = os.environ.get("TON_VLLM_PYTHON") or (machine.has("vllm") and sys.executable)
+UNREACHABLE = {"model": "a/b", "dataset": {"source": "scenes", "scenes": 2}, "report": {"baseline": False}}
 LAUNCH = """mutation($keys: [AssetKeyInput!]) { launchRun(executionParams: {selector: {
     repositoryLocationName: "ton", repositoryName: "__repository__", jobName: "__ASSET_JOB", assetSelection: $keys
 }}) { __typename ... on LaunchRunSuccess { run { id } } } }"""
@@ -125,7 +126,7 @@ def test_editing_running_reverting_and_repairing(project, finished):
         wait_for(lambda: ui.description("exp/ton/sft").startswith("Stored already: materializing it is free."))
 
         write_experiment(project, finished | {"dataset": finished["dataset"] | {"limit": {"test": 2}}})
-        write_experiment(project, {"model": "a/b", "dataset": {"source": "scenes"}}, "broken")
+        write_experiment(project, UNREACHABLE, "broken")
         wait_for(lambda: "broken/dataset" in ui.assets() and "limit" in ui.description("exp/dataset"))
         assert ui.ended(ui.launch(["exp/dataset"]))["status"] == "SUCCESS"
         assert sql(project, "select count(*) from examples where experiment = 'exp'") == [(11,)]
@@ -170,7 +171,7 @@ def test_a_cancelled_run_leaves_no_process_and_the_next_one_finishes(project, ti
         sampled.unlink()
         run = ui.launch(["exp/ton/grpo"])
         wait_for(sampled.exists)
-        write_experiment(project, {"model": "a/b", "dataset": {"source": "scenes", "scenes": 2}}, "other")
+        write_experiment(project, UNREACHABLE, "other")
         ton(project, "run", "other", "--until", "dataset")
         write_experiment(project, "model: [")
         hold.unlink()

@@ -23,6 +23,7 @@ from ton_pipeline.runtime.plan import Node
 from ton_pipeline.runtime.planner import plan_project
 from ton_pipeline.runtime.status import is_recorded
 from ton_pipeline.stages import STAGES
+from ton_pipeline.stages.baseline import with_pinned_baseline
 from ton_pipeline.stages.predictions import PredictionsParams
 
 
@@ -31,7 +32,10 @@ def run_experiment(project: Project, experiment: str, until: str | None, arms: l
     if name not in project.own_experiments() and name in recipes():
         attach_schema(file := project.init(name))
         display.console.print(f"Wrote {file}", markup=False, highlight=False)
-    inventory = Inventory(plan := plan_project(project, STAGES))
+    plan = plan_project(project, STAGES)
+    if name in plan.nodes and until != "dataset":
+        plan = with_pinned_baseline(plan, name)
+    inventory = Inventory(plan)
     nodes, outputs = select(nodes_of(plan, name), until, arms), inventory.outputs
     for other in plan.broken.values():
         display.warn(other)

@@ -75,7 +75,8 @@ def _part(project: Project, whole: str, name: str, part: object, stages: Stages)
             content["arms"] = override.pop("arms")
         if "arms" in part and isinstance(report := content.get("report"), dict):  # it may name arms that are gone
             kept = list(content["arms"]) if isinstance(content["arms"], dict) else []
-            content["report"] = {k: v for k, v in report.items() if k not in ("arm", "baseline") or v in kept}
+            gone = [key for key in ("arm", "baseline") if report.get(key) not in (False, *kept)]
+            content["report"] = {key: value for key, value in report.items() if key not in gone}
         return _resolve(f"{whole}-{name}", overridden(content, override), stages)
     except TonError as error:
         raise TonError(f"parts.{name}, which extends {parent}: {error}") from error
@@ -109,10 +110,8 @@ def _resolve(name: str, content: dict[str, Any], stages: Stages) -> Experiment:
 
 def _arm(name: str, content: dict[str, Any], override: object, stages: Stages) -> dict[str, Any]:
     key = f"arms.{name}"
-    if not NAME.fullmatch(name) or name in (
-        "report",
-        *(n for n, stage in stages.items() if stage.level != "seed" and stage.keys),
-    ):
+    shared_assets = [stage.name for stage in stages.values() if stage.level != "seed" and stage.keys]
+    if not NAME.fullmatch(name) or name in ("report", *shared_assets):
         raise TonError(f"{key}: rename the arm. A name has letters, digits, `-` and `_` only, and is not a stage's.")
     if not isinstance(override, dict):
         raise TonError(f"{key}: expected the keys that this arm overrides, or `{{}}` for none.")
@@ -124,7 +123,8 @@ def _arm(name: str, content: dict[str, Any], override: object, stages: Stages) -
 
 
 def overridden(content: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
-    return _merge(content, {"revision": None, **override} if "model" in override else override)  # a model's own
+    """An override that names another model does not inherit the first one's `revision`."""
+    return _merge(content, {"revision": None, **override} if "model" in override else override)
 
 
 def _merge(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:

@@ -41,7 +41,8 @@ class Report(Section):
     arm: str | None = None
     """The arm that the report judges and `ton export` takes. By default the first."""
     baseline: str | Literal[False] | None = None
-    """The arm that it is judged against. By default itself, forced to think."""
+    """The arm that it is judged against. By default `model` untouched if that already thinks, and otherwise the same
+    arm trained on all its thoughts, which is added where the file lacks it. With `false` there is no verdict."""
 
 
 class Settings(Section):
