@@ -76,6 +76,7 @@ tables:
   arm_stats: experiment arm checkpoint split mode seeds n accuracy skip_rate mean_thought_tokens mean_tokens
     mean_total_tokens latency_p50 latency_p95
   artifacts: experiment arm seed stage asset key folder parameters parents engine libraries seconds created
+  baseline_stats: experiment arm split accuracy mean_tokens
   dial: experiment arm seed checkpoint split threshold skip_rate accuracy mean_tokens
   example_groups: experiment example_id group_id
   examples: experiment example_id split question answer kind thought image_hash images source_row source_image
@@ -89,7 +90,7 @@ tables:
   latencies: experiment arm seed checkpoint split mode example_id seconds
   leaks: experiment arm seed checkpoint split mode example_id completion
   mode_outcomes: experiment arm seed checkpoint split example_id p_skip skipped correct completion_tokens think_correct
-    think_tokens skip_correct skip_tokens
+    think_tokens skip_correct skip_tokens held_out_p_skip
   navigation_stats: experiment arm seed checkpoint split mode domain n type_accuracy accuracy accuracy_paper skip_rate
     episodes episode_success goal_progress tokens_per_task
   navigation_steps: experiment arm seed checkpoint split mode domain episode episode_step episode_length correct_type
@@ -106,7 +107,8 @@ tables:
   rollouts: experiment arm seed step example_id mode completion reward skipped correct format_ok truncated
     completion_tokens
   routing_stats: experiment arm checkpoint split seeds n both_right only_think only_skip neither skip_rate accuracy
-    think_accuracy skip_accuracy random_accuracy oracle_gap leak_rate lift lift_low lift_high
+    think_accuracy skip_accuracy random_accuracy oracle_gap leak_rate lift lift_low lift_high skipped_right
+    skipped_wrong_anyway skipped_lost saved_right saved_wrong_anyway saved_lost saved_by_length
   skip_stats: experiment arm seed checkpoint split mode n accuracy skip_rate mean_tokens format_rate accuracy_paper
     truncated_rate mean_p_skip accuracy_low accuracy_high
   slice_stats: experiment arm checkpoint split mode column_name value n skip_rate accuracy mean_tokens
@@ -117,6 +119,6 @@ tables:
     truncated_rate flat_group_rate seconds
   validation_steps: experiment arm seed stage step n utility accuracy skip_rate mean_tokens format_rate kept
   verdicts: experiment split arm mode baseline_arm baseline_mode n accuracy baseline_accuracy difference difference_low
-    difference_high margin verdict n_needed
+    difference_high margin verdict n_needed is_headline
 recipes: clevr-comparison clevr-cpu clevr-routing own-data paper-aitz paper-clevr paper-geoqa paper-gsm8k paper-table2
   paper-table3 quickstart routing smoke sums tabmwp word-problems

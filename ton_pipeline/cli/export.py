@@ -1,5 +1,6 @@
 """`ton report`, `ton export` and `ton ask`."""
 
+import contextlib
 import json
 import os
 import sys
@@ -12,6 +13,8 @@ from ton_pipeline.cli.selection import experiment_name, nodes_of, select
 from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.project import Project
 from ton_pipeline.results.publishing import publish
+from ton_pipeline.results.report.advice import advice
+from ton_pipeline.results.report.findings import findings
 from ton_pipeline.results.report.freshness import mark_reports
 from ton_pipeline.results.report.provenance import kept_steps
 from ton_pipeline.runtime.inventory import Inventory
@@ -19,12 +22,13 @@ from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.plan import Node, Plan
 from ton_pipeline.runtime.planner import plan_project
 from ton_pipeline.stages import STAGES
+from ton_pipeline.stages.baseline import with_pinned_baseline
 
 
 def show_report(project: Project, experiment: str) -> None:
     from ton_pipeline.results.report.page import write_report
 
-    plan = plan_project(project, STAGES)
+    plan = _plan(project, experiment)
     mark_reports(Inventory(plan))
     names = dict.fromkeys(node.experiment for node in _nodes(plan, experiment))
     for name in names:
@@ -32,7 +36,7 @@ def show_report(project: Project, experiment: str) -> None:
 
 
 def export_arm(project: Project, experiment: str, folder: Path, arm: str | None, seed: int | None) -> None:
-    plan = plan_project(project, STAGES)
+    plan = _plan(project, experiment)
     nodes = _nodes(plan, experiment)
     if len(parts := {node.experiment for node in nodes}) > 1:
         raise TonError(f"`{experiment}` has parts. {suggest('', parts)}")
@@ -49,8 +53,10 @@ def export_arm(project: Project, experiment: str, folder: Path, arm: str | None,
     from ton_pipeline.serving.export import export
 
     misjudged = export(inventory := publish(project), scores.parents["predictions"], folder.resolve())
-    for line in kept_steps({n.stage.name: found for n in scores.lineage() if (found := inventory.outputs.find(n))}):
+    for line in kept_steps({n.stage.name: made for n in scores.lineage() if (made := inventory.outputs.find(n))}):
         print(line)
+    found = findings(inventory, scores.experiment, arm)
+    print(found.why_no_verdict if found.no_verdict else f"{advice(found).headline}.")
     print(f"Wrote {folder}. `ton predict` and `ton serve` take it, and its README.md says how else to load it.")
     if misjudged:
         print(
@@ -82,6 +88,15 @@ def ask_model(
     how = "It skipped" if reply.skipped else "It thought" if reply.thought else "It did not keep to the format"
     thought = f": {printable(reply.thought)}" if reply.thought else "."
     print(f"{how} ({reply.tokens} tokens, p_skip {reply.p_skip:.2f}){thought}")
+
+
+def _plan(project: Project, written: str) -> Plan:
+    """With the baseline that a run would take. What is stored can be read even where the model cannot be reached."""
+    plan, name = plan_project(project, STAGES), experiment_name(written)
+    if (file := plan.file_of(name) or name) in plan.nodes:
+        with contextlib.suppress(TonError):
+            return with_pinned_baseline(plan, file)
+    return plan
 
 
 def _nodes(plan: Plan, written: str) -> list[Node]:

@@ -1,1 +1,1 @@
-"""What users read of the outputs: the warehouse, the report and the export."""
+"""The results of experiments: the DuckDB warehouse and the HTML report."""

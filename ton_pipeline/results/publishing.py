@@ -1,4 +1,4 @@
-"""Brings what users read into line with the project as it is now, whatever plan a run started from."""
+"""Rebuilds the warehouse from the store, and marks the reports that are out of date."""
 
 from filelock import FileLock
 
@@ -12,7 +12,7 @@ from ton_pipeline.training import live
 
 
 def publish(project: Project) -> Inventory:
-    """Returns what was published."""
+    """It plans afresh, because a file may have been edited during a run. Returns the outputs that it went by."""
     project.state.mkdir(parents=True, exist_ok=True)
     with FileLock(project.state / "warehouse.lock"):
         inventory = Inventory(plan_project(project, STAGES))

@@ -1,22 +1,27 @@
 """The report in each of its variants. The completions are scripted, and all from the scores onwards is real."""
 
 import html
+import itertools
 import re
 import shutil
 
 import pytest
+import yaml
 
 from tests.helpers import not_fresh, plan, run, save_pictures, sql, write_csv, write_experiment
 from ton_pipeline.answers.completion import SKIP, write_completion
-from ton_pipeline.cli.export import show_report
+from ton_pipeline.cli.export import export_arm, show_report
 from ton_pipeline.cli.summary import summary
+from ton_pipeline.data.examples import held_out, read_examples
 from ton_pipeline.errors import TonError
 from ton_pipeline.project import Project
 from ton_pipeline.results.report import mistakes
 from ton_pipeline.results.report.freshness import report_status
 from ton_pipeline.runtime.inventory import Inventory
+from ton_pipeline.stages.predictions import COMPLETIONS, PredictionsStage
 
 TEST, VALIDATION = 120, 20
+ARMS = {"ton": {}, "told": {"prompt": {"system": "Think."}, "evaluate": {"modes": ["auto"]}}}
 
 
 def replies(wrong=lambda n, mode: False, skips=lambda n: n % 2, thought="It is a long thought."):
@@ -31,20 +36,27 @@ def replies(wrong=lambda n, mode: False, skips=lambda n: n % 2, thought="It is a
 def report(project, tiny, monkeypatch):
     """A function from a script and experiment keys to the report's text. Question n is about image n.
 
-    With a `model` of its own, the table has no images.
+    The baseline always thinks, and replies as `baseline` says. With a `model` of its own, the table has no images.
     """
 
-    def of(reply, **keys):
-        def complete(job, source, checkpoint, asked, *_):
-            def record(n, mode):
-                text = reply(n, mode)
-                counts = {"prompt_tokens": 50, "completion_tokens": len(text), "thought_tokens": 0}
-                return {"completion": text, "truncated": False, "p_skip": n / 200, "frame": [1, 1], **counts}
+    def of(reply, baseline=None, untrained=None, **keys):
+        def predict(self, job):
+            settings, is_judged = job.params.evaluate, "/ton/" in job.asset
+            examples = held_out(read_examples(project, job.inputs["dataset"]), settings.splits)
+            records = []
+            for checkpoint, example, mode in itertools.product(settings.checkpoints, examples, settings.modes):
+                n = int(re.search(r"\d+", example.question)[0])
+                own = untrained if untrained and checkpoint == "base" else reply
+                text = own(n, mode) if is_judged else (baseline or reply)(n, "think")
+                records.append(
+                    {"checkpoint": checkpoint, "split": example.split, "mode": mode, "example_id": example.example_id}
+                    | {"completion": text, "truncated": False, "p_skip": n / 200, "frame": [1, 1]}
+                    | {"prompt_tokens": 50, "completion_tokens": len(text), "thought_tokens": 0}
+                )
+            COMPLETIONS.write(job.out, records)
+            return {}
 
-            numbers = (int(re.search(r"\d+", prompts["auto"].message)[0]) for prompts in asked)
-            return [{mode: record(n, mode) for mode in prompts} for n, prompts in zip(numbers, asked, strict=True)]
-
-        monkeypatch.setattr("ton_pipeline.stages.predictions_run.complete", complete)
+        monkeypatch.setattr(PredictionsStage, "run", predict)
         save_pictures(project.root / "data", TEST + VALIDATION + 2)
         splits = ["test"] * TEST + ["validation"] * VALIDATION + ["train"] * 2
         rows = [
@@ -56,12 +68,18 @@ def report(project, tiny, monkeypatch):
         keys.pop("mixed", None)
         experiment = {"model": str(tiny("smolvlm")), "dataset": {"path": "data/t.csv"}, "sft": None, "grpo": None}
         evaluate = {"timed": 0, "direct": False} | keys.pop("evaluate", {})
-        write_experiment(project, experiment | {"precision": "float32", "evaluate": evaluate} | keys)
+        experiment |= {"precision": "float32", "evaluate": evaluate, "arms": ARMS, "report": {"baseline": "told"}}
+        write_experiment(project, experiment | keys)
         run(project)
         show_report(project, "exp")
         return text_of(project)
 
     return of
+
+
+def set_report_keys(project, **keys):
+    content = yaml.safe_load(project.experiments()["exp"].read_text())
+    write_experiment(project, content | {"report": content.get("report", {}) | keys})
 
 
 def text_of(project):
@@ -77,7 +95,7 @@ def test_a_pass_says_to_ship_what_it_saves_and_what_to_doubt(report, project):
     assert "Ship it: it keeps its accuracy on 18% fewer output tokens." in first
     assert "With the prompt 9% fewer 94.5 against 104.0" in first and "ton export exp exported --arm ton" in first
     assert "smolvlm was tested as it is, with no training, on 120 test examples of data/t.csv" in first
-    assert "the same model, forced to think" in first and "120 examples are few" in first
+    assert "The baseline is another arm, called told." in first and "120 examples are few" in first
     assert "made no mistake" in text and "Never thinking" not in text
 
     with project.experiments()["exp"].open("a") as file:
@@ -89,7 +107,8 @@ def test_a_pass_says_to_ship_what_it_saves_and_what_to_doubt(report, project):
 
 def test_a_fail_lists_every_mistake_under_its_filters(report, project, monkeypatch):
     text = report(replies(lambda n, mode: mode == "skip" or n < 4), mixed=True)
-    assert "Do not ship it: it loses too much accuracy." in text and "lower the price of thinking" in text
+    assert "Do not ship it: it loses too much accuracy." in text and "add choice: {} to the arm" in text
+    assert "Even forced to think" not in text
     page = project.report("exp").read_text()
     articles = re.findall(r'<article class="([^"]*)">.*?Row (\d+)', page, re.DOTALL)
     assert sorted(int(n) for _, n in articles) == [n for n in range(TEST) if n % 2 or n < 4]
@@ -125,10 +144,36 @@ def test_a_pass_that_saves_nothing_is_no_reason_to_ship(report):
     assert "It keeps its accuracy, but saves no tokens." in text and "Never thinking is enough" in text
 
 
-def test_without_a_baseline_there_is_no_claim(report):
-    text = report(replies(), evaluate={"modes": ["auto"]})
-    assert "exp: no verdict There is nothing to compare it with." in text and "add think to evaluate.modes" in text
-    assert "fewer" not in text
+def test_without_a_baseline_there_is_no_claim(report, project):
+    text = report(replies(), report={"baseline": False})
+    assert "exp: no verdict There is nothing to compare it with." in text
+    assert "fewer" not in text and "Ship it" not in text
+    assert sql(project, "select count(*) > 0, bool_or(is_headline) from verdicts") == [(True, False)]
+
+
+def test_a_baseline_that_was_not_evaluated_alike_gives_no_verdict(report):
+    text = report(replies(), arms=ARMS | {"told": ARMS["told"] | {"evaluate": {"splits": ["validation"]}}})
+    assert "the baseline, told, was not evaluated in the mode auto on the test examples" in text
+    assert "Ship it" not in text
+
+
+def test_the_saving_is_split_by_cause_and_the_headline_is_marked(report, project):
+    """A thought takes 54 tokens, the baseline's 64 and a skip 35. It skips the odd rows."""
+    own = replies(lambda n, mode: n < 24 or (mode == "skip" and n < 36))
+    text = report(own, baseline=replies(thought="It is a long, long, long one.. "))
+    assert "The baseline writes 64.0 output tokens" in text
+    assert "Skips that were right 35.0% 6.7 10.4%" in text
+    assert "a thought would not have saved either 10.0% 1.9 3.0%" in text
+    assert "Skips that lost an answer 5.0% 0.9 1.5%" in text
+    assert "Its thoughts being shorter than the baseline's 10.0 15.6% In all 19.5 30.5%" in text
+    assert "Even forced to think, ton is 20.0 points short of the baseline." in text
+    headlines = "select split, arm, mode, baseline_arm, baseline_mode from verdicts where is_headline order by all"
+    assert sql(project, headlines) == [(split, "ton", "auto", "told", "auto") for split in ("test", "validation")]
+
+
+def test_a_malformed_baseline_is_said_to_be_easy_to_beat(report):
+    text = report(replies(), baseline=lambda n, mode: "<think>" + "Well. " * 20)
+    assert "Only 0% of the baseline's replies are well-formed, which makes it easy to beat." in text
 
 
 def test_malformed_replies_bring_no_claim(report, project):
@@ -141,42 +186,65 @@ def test_malformed_replies_bring_no_claim(report, project):
 
 def test_the_dial_says_where_its_threshold_misses_on_the_test_split(report, project):
     text = report(replies(lambda n, mode: mode == "skip" and n < TEST))
-    assert "That misses the margin: it is 99.2 points below always thinking." in text
+    assert "That misses the margin: it is 99.2 points below the baseline." in text
     assert "ton predict exported table.csv --out answers.csv --mode dial" in text
-    with project.experiments()["exp"].open("a") as file:
-        file.write("report: {token_budget: 20}\n")
+    set_report_keys(project, token_budget=20)
     show_report(project, "exp")
-    assert re.search("although none was within it.*That is over the budget", text_of(project))
+    assert re.search("because none was within your budget.*That is over the budget", text_of(project))
 
 
 def test_several_seeds_and_each_stages_gain(report):
-    calls = iter(range(10**6))
-
-    def reply(n, mode):
-        """The base model comes first, and is wrong on a half."""
-        untrained = next(calls) % (2 * 3 * (TEST + VALIDATION)) < 3 * (TEST + VALIDATION)
-        return replies(lambda n, mode: untrained and n < TEST / 2)(n, mode)
-
-    text = report(reply, seeds=[0, 1], sft={"steps": 1, "batch_size": 2})
+    untrained, sft = replies(lambda n, mode: n < TEST / 2), {"steps": 1, "batch_size": 2}
+    text = report(replies(), untrained=untrained, seeds=[0, 1], sft=sft, arms=None, report={})
+    assert "The baseline is the same model trained always to think, called always-think." in text
     assert "was trained on 2 examples of data/t.csv" in text and "means of 2 seeds" in text
     assert "The base model 50.0% 50.0%" in text and "After fine-tuning 100.0% +50.0 50.0%" in text
     assert "For seed 1, the validation examples" in text
 
 
+def test_an_arm_that_learns_its_thoughts_first_shares_them_with_its_baseline(report, project):
+    keys = {"sft": {"steps": 1, "batch_size": 2}, "choice": {"examples": 8}, "arms": None, "report": {}}
+    text = report(replies(), **keys, evaluate={"max_tokens": 24})
+    assert re.search("The base model 100.*After fine-tuning 100.*After the choice 100", text)
+    assert "Every example kept its reasoning. Learning to skip. In 1 more steps" in text and "blanked in 50%" in text
+    assert "The choice. 8 examples" in text and "within 1 point of thinking on every question" in text
+    assert sql(project, "select count(*), count(distinct key) from artifacts where stage = 'sft'") == [(2, 1)]
+    assert sql(project, "select distinct checkpoint from final_predictions where arm = 'ton'") == [("choice",)]
+    fitted = "select split, count(*) from mode_outcomes where held_out_p_skip <> p_skip group by all"
+    assert sql(project, fitted) == [("validation", 8)]
+
+    export_arm(project, "exp", project.root / "out", None, None)
+    card = (project.root / "out/README.md").read_text()
+    assert "the checkpoint `choice`" in card and "| skip_sft |" in card and '{"choice.max_loss": 0.01}' in card
+    assert "The baseline, always-think, is the same model trained always to think" in card
+
+
+def test_a_choice_alone_is_judged_against_the_untouched_model_and_never_on_its_own_rows(report, project):
+    keys = {"choice": {"examples": 8}, "arms": None, "report": {}}
+    text = report(replies(), **keys, evaluate={"max_tokens": 24})
+    assert "was taught only when to skip its thought, on 8 examples" in text
+    assert "The baseline is the model as it was, untouched" in text and "Ship it" in text
+    text = report(replies(), **keys, evaluate={"max_tokens": 24, "splits": ["validation"]})
+    assert "It has not been tested on new examples." in text and "Ship it" not in text
+
+
 def test_a_real_runs_page_shows_text_as_text_and_needs_no_other_file(exported, tmp_path):
     project = Project(shutil.copytree(exported("one")[0].root, tmp_path / "copy"))
+    content = yaml.safe_load(project.experiments()["exp"].read_text())
+    arms = {"ton": {}, "untrained": {"sft": None, "grpo": None, "evaluate": {"checkpoints": ["base"]}}}
+    write_experiment(project, content | {"arms": arms, "report": {"baseline": "untrained"}})
+    run(project)
     show_report(project, "exp")
     page = project.report("exp").read_text()
-    assert "<h1>exp: inconclusive</h1>" in page and "It was trained once" in page and "Median wait" in page
+    assert "95% interval" in page and "It was trained once" in page and "Median wait" in page
     assert "This run did not evaluate base and sft" in page
     assert "&lt;script&gt;alert(1)" in page and "&lt;b&gt;" in page
     assert "<script" not in page and "<b>" not in page
     assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
-    assert sql(project, "select count(*), min(seconds) > 0 from latencies") == [(9, True)]
+    assert sql(project, "select count(*), min(seconds) > 0 from latencies where arm = 'ton'") == [(9, True)]
 
     assert report_status(Inventory(plan(project)), "exp").state == "fresh"
-    with project.experiments()["exp"].open("a") as file:
-        file.write("report: {margin: 0.9}\n")
+    set_report_keys(project, margin=0.9)
     assert (report_status(Inventory(plan(project)), "exp").state, not_fresh(project)) == ("stale", set())
     show_report(project, "exp")
-    assert "exp: pass" in project.report("exp").read_text()
+    assert "rules out a loss of 90 points" in project.report("exp").read_text()

@@ -25,6 +25,22 @@ def test_the_current_part_of_history_is_the_main_schema(project, finished):
     assert len(sql(project, "from history.rollouts")) == 2 * len(sql(project, "from rollouts")) > 0
 
 
+def test_a_users_column_may_be_named_like_any_of_ours(project, finished):
+    every = "select distinct column_name from duckdb_columns() where database_name = 'warehouse'"
+    read = {"question", "answer", "thought", "split", "images", "kind", "model"}
+    names = sorted(({name for (name,) in sql(project, every)} | {"e", "o", "r", "example"}) - read - {"_key"})
+    rows = [(f"{i}.png", "How many?", 7, "test", *[f"v{i % 2}"] * len(names)) for i in range(4)]
+    write_csv(project.root / "data/t.csv", [("image", "question", "answer", "split", *names), *rows])
+    write_experiment(project, finished | {"sft": None, "grpo": None, "evaluate": {"max_tokens": 8, "timed": 0}})
+    run(project)
+    show_report(project, "exp")
+    assert {"id", "ancestor", "created", "seed", "mode"} < set(names) and "By id" in page(project)
+    for schema, view in sql(project, "select schema_name, view_name from duckdb_views() where not internal"):
+        sql(project, f"from {schema}.{view} limit 1")
+    own = "select distinct id, source_created, source_is_current from history.examples where is_current order by all"
+    assert sql(project, own) == [("v0",) * 3, ("v1",) * 3]
+
+
 def test_an_edit_moves_results_to_history_and_marks_the_page_and_a_revert_undoes_both(project, finished):
     show_report(project, "exp")
     clean = page(project)
@@ -43,7 +59,7 @@ def test_an_edit_moves_results_to_history_and_marks_the_page_and_a_revert_undoes
 
 @pytest.mark.parametrize("accident", ["data", "file"])
 def test_the_last_results_stay_while_an_experiment_cannot_be_planned(project, finished, accident):
-    write_experiment(project, finished | {"report": {"margin": 0.9}})
+    write_experiment(project, finished | {"report": {"margin": 0.9, "baseline": False}})
     show_report(project, "exp")
     before = [sql(project, f"from {name} order by all") for name in ("skip_stats", "verdicts", "examples")]
     if accident == "data":
@@ -61,7 +77,7 @@ def test_the_last_results_stay_while_an_experiment_cannot_be_planned(project, fi
 
 def test_a_verdict_waits_for_the_arms_that_it_is_about(project, finished):
     arms = {"ton": {}, "later": {"seeds": [5]}}
-    for report in ({"arm": "later"}, {"baseline": "later"}):
+    for report in ({"arm": "later", "baseline": "ton"}, {"baseline": "later"}):
         write_experiment(project, finished | {"arms": arms, "report": report | {"margin": 0.9}})
         show_report(project, "exp")
         assert "<h1>exp: no verdict</h1>" in page(project) and ">pass<" not in page(project)

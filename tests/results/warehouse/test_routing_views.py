@@ -19,20 +19,31 @@ SELECT 'e' experiment, 'a' arm, 0 seed, 'grpo' "checkpoint", '{split}' split, '{
     if(skipped, s, t) correct, if(skipped, 10, 50) completion_tokens
 FROM given, unnest(['auto', 'think', 'skip']) modes(m)
 """
+BASELINE = """
+INSERT INTO predictions BY NAME
+SELECT experiment, 'b' arm, 0 seed, 'sft' "checkpoint", split, example_id, 'auto' "mode", false skipped,
+    right(example_id, 1)::INT < ? correct, 60 completion_tokens
+FROM examples
+"""
 
 
-def warehouse(rows=ROWS, margin=0.05, budget=None, splits=("validation", "test"), per_image=2):
-    """A thought takes 50 tokens and a skip 10. The model skips above a half."""
+def warehouse(rows=ROWS, margin=0.05, budget=None, splits=("validation", "test"), per_image=2, baseline=None):
+    """A thought takes 50 tokens and a skip 10. The model skips above a half.
+
+    `baseline` is how many of the examples a baseline gets right, with 60 tokens each.
+    """
     db = empty_tables()
     db.execute("ALTER TABLE examples ADD mode TEXT; ALTER TABLE examples ADD value TEXT")  # a user's own columns
-    db.execute("INSERT INTO experiments VALUES ('e', ?, ?, 'a', NULL)", [margin, budget])
+    db.execute("INSERT INTO experiments VALUES ('e', ?, ?, 'a', ?)", [margin, budget, baseline and "b"])
     db.execute(
         "CREATE TEMP TABLE given AS SELECT unnest(?) p, unnest(?) t, unnest(?) s, unnest(?) i",
         [*map(list, zip(*rows, strict=True)), list(range(len(rows)))],
     )
     for split in splits:
         db.execute(FILL.format(split=split, per_image=per_image))
-    run_scripts(db, "costs", "routing", "dial")
+    if baseline:
+        db.execute(BASELINE, [baseline])
+    run_scripts(db, "costs", "baseline", "routing", "dial")
     return db
 
 
@@ -80,6 +91,34 @@ def test_the_dial_runs_from_the_forced_skip_to_the_forced_thought():
 def test_the_threshold(margin, budget, chosen):
     db = warehouse(margin=margin, budget=budget)
     assert on_test(db, "threshold, met, accuracy, mean_tokens", "thresholds") == [pytest.approx(chosen)]
+
+
+@pytest.mark.parametrize(
+    ("baseline", "chosen"),
+    [(7, (0.35, True, 7 / 8, 25)), (5, (0.15, True, 5 / 8, 15)), (8, (0.35, False, 7 / 8, 25))],
+)
+def test_the_threshold_is_held_to_the_baseline_and_is_the_most_accurate_where_none_reaches_it(baseline, chosen):
+    db = warehouse(baseline=baseline)
+    assert on_test(db, "threshold, met, accuracy, mean_tokens", "thresholds") == [pytest.approx(chosen)]
+
+
+def test_rows_that_the_choice_was_fitted_on_go_by_their_cross_validated_p_skip():
+    """Held out, the choice would have skipped the three rows that need a thought first."""
+    db = warehouse()
+    db.execute("INSERT INTO choices SELECT 'e', 'a', 0, 'validation' || i, 1 - p FROM given")
+    assert on_test(db, "threshold, skip_rate", "thresholds") == [(1, 0)]
+    db.execute("UPDATE predictions SET checkpoint = 'sft'")  # the model before the edit
+    assert on_test(db, "threshold, skip_rate", "thresholds") == [(0.25, 6 / 8)]
+
+
+def test_the_parts_of_the_saving_add_up_to_the_saving_against_the_baseline():
+    rows = [(0.9, 1, 1), (0.9, 0, 1), (0.9, 1, 1), (0.8, 0, 0), (0.8, 0, 0), (0.7, 1, 0), (0.2, 1, 0), (0.1, 0, 0)]
+    shares, saved = "skipped_right, skipped_wrong_anyway, skipped_lost", "saved_right, saved_wrong_anyway, saved_lost"
+    db = warehouse(rows, baseline=8)
+    assert on_test(db, shares, "routing_stats") == [(3 / 8, 2 / 8, 1 / 8)]
+    assert on_test(db, f"{saved}, saved_by_length", "routing_stats") == [(15, 10, 5, 10)]
+    assert on_test(db, "mean_tokens", "(FROM arm_stats WHERE mode = 'auto')") == [(20,), (60,)]
+    assert on_test(warehouse(rows), f"{saved}, saved_by_length", "routing_stats") == [(15, 10, 5, None)]
 
 
 def test_no_threshold_comes_from_the_test_split():

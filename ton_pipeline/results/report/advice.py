@@ -2,10 +2,24 @@
 
 from dataclasses import dataclass
 
-from ton_pipeline.results.report.findings import Findings
+from ton_pipeline.results.report.findings import Findings, NoVerdict
+from ton_pipeline.results.report.provenance import Provenance
 
 LEAST_SAVING = 0.02
 """A model that saves a smaller share of the output tokens is said to save nothing."""
+ADD_THE_CHOICE = "add `choice: {}` to the arm, which learns where to skip"
+TO_THINK_MORE = {
+    "grpo.token_budget": "raise `grpo.token_budget`",
+    "grpo.token_price": "lower `grpo.token_price`",
+    "grpo.think_price": "lower `grpo.think_price`",
+    "choice.max_loss": "lower `choice.max_loss`, or add validation examples to fit the choice on",
+}
+TO_THINK_LESS = {
+    "grpo.token_budget": "lower `grpo.token_budget`",
+    "grpo.token_price": "raise `grpo.token_price`",
+    "grpo.think_price": "raise `grpo.think_price`",
+    "choice.max_loss": "raise `choice.max_loss`, or add validation examples to fit the choice on",
+}
 
 
 @dataclass(frozen=True)
@@ -18,23 +32,55 @@ class Advice:
 
 
 def advice(found: Findings) -> Advice:
-    own, rerun = found.judged, found.command
-    if found.awaited:
-        return Advice("It is too early to say", f"run {' and '.join(found.awaited)}", rerun)
-    if found.malformed:
-        step = "train with `sft`, or for longer, and see that `evaluate.max_tokens` fits a whole reply, then"
-        return Advice("Do not ship it: its replies are malformed", step, rerun)
-    if found.baseline is None:
-        step = "add `think` to `evaluate.modes` or name an arm in `report.baseline`, then"
-        return Advice("There is nothing to compare it with", step, rerun)
-    if own["verdict"] == "fail":
-        step = "lower the price of thinking or train for longer, then"
-        return Advice("Do not ship it: it loses too much accuracy", step, rerun)
-    if own["verdict"] != "pass":
+    own, made = found.judged, found.provenance
+    if found.no_verdict is NoVerdict.AWAITED:
+        return Advice("It is too early to say", f"run {' and '.join(found.awaited)}", found.command)
+    if found.no_verdict:
+        headline, step = _without_a_verdict(found)
+    elif own["verdict"] == "fail":
+        headline = "Do not ship it: it loses too much accuracy"
+        step = _to_keep_its_thoughts(found) if found.thoughts_fall_short else _for_objective(made, TO_THINK_MORE)
+    elif own["verdict"] == "inconclusive":
+        headline = "Do not ship it yet: the test cannot tell"
         enough = f" (about {own['n_needed']:,} would settle it)" if own["n_needed"] else ""
-        return Advice("Do not ship it yet: the test cannot tell", f"add {found.split} examples{enough}, then", rerun)
-    if found.saving < LEAST_SAVING:
-        step = "set or raise a price of thinking, such as `grpo.think_price`, then"
-        return Advice("It keeps its accuracy, but saves no tokens", step, rerun)
-    headline = f"Ship it: it keeps its accuracy on {found.saving:.0%} fewer output tokens"
-    return Advice(headline, "export the model", found.export_command)
+        step = f"add {found.split} examples{enough}"
+    elif found.saving < LEAST_SAVING:
+        headline, step = "It keeps its accuracy, but saves no tokens", _for_objective(made, TO_THINK_LESS)
+    else:
+        headline = f"Ship it: it keeps its accuracy on {found.saving:.0%} fewer output tokens"
+        return Advice(headline, "export the model", found.export_command)
+    return Advice(headline, f"{step}, then", found.command)
+
+
+def _without_a_verdict(found: Findings) -> tuple[str, str]:
+    """The headline and the step."""
+    if found.no_verdict is NoVerdict.MALFORMED:
+        step = "train with `sft`, or for longer, and see that `evaluate.max_tokens` fits a whole reply"
+        return "Do not ship it: its replies are malformed", step
+    if found.no_verdict is NoVerdict.NOT_HELD_OUT:
+        return "It has not been tested on new examples", "give it a test split, and list that in `evaluate.splits`"
+    if found.no_verdict is NoVerdict.BASELINE_NOT_EVALUATED:
+        step = f"list `auto` in the baseline's `evaluate.modes`, and `{found.split}` in its `evaluate.splits`"
+    elif found.provenance.learned_to_skip:
+        step = "leave `report.baseline` out, or name another arm there"
+    else:
+        step = ADD_THE_CHOICE
+    return "There is nothing to compare it with", step
+
+
+def _for_objective(made: Provenance, steps: dict[str, str]) -> str:
+    return next((steps[key] for key in made.objective), ADD_THE_CHOICE)
+
+
+def _to_keep_its_thoughts(found: Findings) -> str:
+    """For an arm whose training made its thoughts worse than the baseline's."""
+    made = found.provenance
+    if made.is_trained and not found.provenances[found.judged["baseline_arm"]].is_trained:
+        return "set `sft: null`, `grpo: null` and `choice: {}`, which leaves the model's thoughts as they are"
+    if "skip_sft" in made.stages:
+        return "raise `skip_sft.beta` or lower `skip_sft.steps`, so that learning to skip changes its thoughts less"
+    if made.dropout:
+        return (
+            "give the arm `choice: {}` and `skip_sft: {}`, so that it trains on every thought before it learns to skip"
+        )
+    return "give the arm the baseline's model and training"

@@ -2,4 +2,4 @@ SELECT "checkpoint", mode, avg(accuracy) AS accuracy, avg(skip_rate) AS skip_rat
     avg(format_rate) AS format_rate
 FROM skip_stats WHERE experiment = $experiment AND arm = $arm AND split = $split
 GROUP BY "checkpoint", mode
-ORDER BY list_position(['base', 'sft', 'grpo'], "checkpoint"), list_position(['direct', 'think', 'skip', 'auto'], mode)
+ORDER BY checkpoint_order("checkpoint"), list_position(['direct', 'think', 'skip', 'auto'], mode)

@@ -1,32 +1,56 @@
-"""What the warehouse says about one arm. The report and the model card both tell it."""
+"""One arm's results against its baseline. The run's summary, the report and the model card all tell these."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 from ton_pipeline.errors import TonError
 from ton_pipeline.project import Project
+from ton_pipeline.results.report.provenance import Provenance, provenances
 from ton_pipeline.results.warehouse.query import query
+from ton_pipeline.results.warehouse.verdicts import judged_mode
 from ton_pipeline.runtime.inventory import Inventory
 from ton_pipeline.runtime.store.tables import Record
-from ton_pipeline.stages.scores import SCORES
 
 LEAST_WELL_FORMED = 0.5
 """An arm with a smaller share of well-formed replies gets no verdict."""
 
 
+class NoVerdict(Enum):
+    """Why an arm has no verdict."""
+
+    AWAITED = auto()
+    MALFORMED = auto()
+    NO_BASELINE = auto()
+    IS_BASELINE = auto()
+    NOT_HELD_OUT = auto()
+    BASELINE_NOT_EVALUATED = auto()
+
+
 @dataclass(frozen=True)
 class Findings:
     experiment: str
-    split: str
-    arm: str
-    ways: list[Record]
-    """Each arm and mode, with its verdict against the baseline."""
-    judged: Record
-    baseline: Record | None
-    awaited: list[str]
-    """The arms that the verdict is about and that have no results yet. With any, there is no verdict."""
     file: str
     """The name by which the experiment is run."""
+    results: list[Record]
+    """Each arm and mode on one split, with its verdict against the baseline."""
+    judged: Record
+    """The one of `results` that the verdict is about."""
+    provenances: dict[str, Provenance]
+    awaited: list[str]
+    """The judged arm and the baseline, as far as they have no results yet."""
+
+    @property
+    def arm(self) -> str:
+        return str(self.judged["arm"])
+
+    @property
+    def split(self) -> str:
+        return str(self.judged["split"])
+
+    @property
+    def provenance(self) -> Provenance:
+        return self.provenances[self.arm]
 
     @property
     def command(self) -> list[str]:
@@ -39,7 +63,58 @@ class Findings:
 
     @property
     def malformed(self) -> bool:
-        return _malformed(self.judged)
+        return _is_malformed(self.judged)
+
+    @property
+    def is_held_out(self) -> bool:
+        """Training sees the split `train`. The choice is fitted on `validation`, and on `train` if nothing else is."""
+        if "choice" in self.provenance.stages:
+            return self.split not in ("train", "validation")
+        return not (self.split == "train" and self.provenance.is_trained)
+
+    @property
+    def no_verdict(self) -> NoVerdict | None:
+        if self.awaited:
+            return NoVerdict.AWAITED
+        if self.malformed:
+            return NoVerdict.MALFORMED
+        if self.judged["baseline_arm"] is None:
+            return NoVerdict.NO_BASELINE
+        if self.judged["baseline_arm"] == self.arm:
+            return NoVerdict.IS_BASELINE
+        if not self.is_held_out:
+            return NoVerdict.NOT_HELD_OUT
+        if not any(result["is_baseline"] for result in self.results):
+            return NoVerdict.BASELINE_NOT_EVALUATED
+        return None
+
+    @property
+    def why_no_verdict(self) -> str:
+        assert self.no_verdict
+        causes = {
+            NoVerdict.AWAITED: f"there are no results of {' or '.join(self.awaited)} yet",
+            NoVerdict.MALFORMED: f"only {self.judged['format_rate']:.0%} of its replies are a think block and then an "
+            "answer. The lengths of such replies say nothing about skipping",
+            NoVerdict.NO_BASELINE: "there is no baseline: `report.baseline` is false, or would be this same model",
+            NoVerdict.IS_BASELINE: "this arm is the baseline",
+            NoVerdict.NOT_HELD_OUT: f"it was evaluated only on the {self.split} examples, which it was fitted on",
+            NoVerdict.BASELINE_NOT_EVALUATED: f"the baseline, {self.judged['baseline_arm']}, was not evaluated in the "
+            f"mode `auto` on the {self.split} examples",
+        }
+        return f"There is no verdict, because {causes[self.no_verdict]}."
+
+    @property
+    def baseline(self) -> Record | None:
+        """None where there is no verdict."""
+        return None if self.no_verdict else next(result for result in self.results if result["is_baseline"])
+
+    @property
+    def baseline_description(self) -> str:
+        made = self.provenances[self.judged["baseline_arm"]]
+        same_start = all(made.parameters[key] == self.provenance.parameters[key] for key in ("model", "prompt"))
+        if made.learned_to_skip or not same_start:
+            return "another arm"
+        return "the same model trained always to think" if made.is_trained else "the model as it was, untouched"
 
     @property
     def saving(self) -> float:
@@ -48,48 +123,60 @@ class Findings:
         return float(1 - self.judged["mean_tokens"] / self.baseline["mean_tokens"])
 
     @property
-    def no_verdict(self) -> str:
-        """Why there is no baseline to judge against."""
-        if self.awaited:
-            return f"There is no verdict, because there are no results of {' or '.join(self.awaited)} yet."
-        if self.malformed:
-            return (
-                f"There is no verdict, because only {self.judged['format_rate']:.0%} of its replies are a think block "
-                "and then an answer. The lengths of such replies say nothing about skipping."
-            )
-        return "There is no verdict, because there is no baseline."
+    def forced_to_think(self) -> Record | None:
+        return next((each for each in self.results if each["is_judged"] and each["mode"] == "think"), None)
 
     @property
-    def enough(self) -> list[Record]:
-        """The ways that never think, and pass."""
-        return [way for way in self.ways if way["skip_rate"] == 1 and way["verdict"] == "pass"]
+    def thoughts_fall_short(self) -> bool:
+        """Even forced to think, the arm is below the baseline by more than the margin, or by more than chance."""
+        thinking = self.forced_to_think
+        if not (self.baseline and thinking):
+            return False
+        return bool(thinking["difference"] < -thinking["margin"] or thinking["difference_high"] < 0)
+
+    @property
+    def caveats(self) -> list[str]:
+        """Sentences that belong beside the verdict."""
+        caveats = []
+        if self.thoughts_fall_short and (thinking := self.forced_to_think):
+            caveats.append(
+                f"Even forced to think, {self.arm} is {-100 * thinking['difference']:.1f} points short of the "
+                "baseline. That loss comes from its training, and skipping less will not win it back."
+            )
+        if self.baseline and _is_malformed(self.baseline):
+            caveats.append(
+                f"Only {self.baseline['format_rate']:.0%} of the baseline's replies are well-formed, which makes it "
+                "easy to beat. See that `evaluate.max_tokens` fits its whole reply."
+            )
+        return caveats
+
+    @property
+    def passing_without_thought(self) -> list[Record]:
+        return [result for result in self.results if result["skip_rate"] == 1 and result["verdict"] == "pass"]
 
 
-def _malformed(way: Record) -> bool:
-    return bool(way["mode"] != "direct" and way["format_rate"] < LEAST_WELL_FORMED)
+def _is_malformed(result: Record) -> bool:
+    return bool(result["mode"] != "direct" and result["format_rate"] < LEAST_WELL_FORMED)
 
 
-def ask(project: Project, name: str, **parameters: object) -> list[Record]:
+def query_file(project: Project, name: str, **parameters: object) -> list[Record]:
+    """The rows of a `.sql` file of this folder."""
     return query(project, Path(__file__).with_name(f"{name}.sql").read_text(encoding="utf-8"), parameters).records()
 
 
 def findings(inventory: Inventory, experiment: str, arm: str | None = None) -> Findings:
-    """Where the arm to be judged has no results yet, another's are shown."""
+    """Of `arm`, or else of `report.arm`. Where that has no results yet, another arm's are shown."""
     plan, file = inventory.plan, inventory.plan.file_of(experiment) or experiment
-    ways = ask(plan.project, "ways", experiment=experiment, arm=arm)
-    own = {way["mode"]: way for way in ways if way["judged"]}
+    results = query_file(plan.project, "arm_results", experiment=experiment, arm=arm)
+    own = {result["mode"]: result for result in results if result["is_judged"]}
     if not own:
         reason = inventory.out_of_date.get(experiment)
         earlier = f": {reason}. Its earlier ones are in `history.skip_stats`" if reason else ""
         raise TonError(f"`{experiment}` has no current results{earlier}. `ton run {file}` makes them.")
-    judged, report = own.get("auto") or next(iter(own.values())), plan.reports[experiment]
-    scored = {
-        e.owner.arm
-        for e in inventory.entries
-        if e.latest and e.owner and e.owner.experiment == experiment and SCORES in e.stage.tables
-    }
+    report, scored = plan.reports[experiment], provenances(inventory, experiment)
     awaited = [name for name in dict.fromkeys((arm or report.arm, report.baseline)) if name and name not in scored]
-    for way in ways if awaited or _malformed(judged) else ():
-        way.update(verdict=None, is_baseline=False)
-    baseline = next((way for way in ways if way["is_baseline"] and way is not judged), None)
-    return Findings(experiment, judged["split"], judged["arm"], ways, judged, baseline, awaited, file)
+    found = Findings(experiment, file, results, own[judged_mode(own)], scored, awaited)
+    if found.no_verdict:
+        for result in results:
+            result["verdict"] = None
+    return found

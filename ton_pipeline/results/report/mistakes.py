@@ -6,7 +6,7 @@ from typing import Any
 
 from ton_pipeline.data.examples import image_path
 from ton_pipeline.project import Project
-from ton_pipeline.results.report.findings import ask
+from ton_pipeline.results.report.findings import query_file
 from ton_pipeline.results.report.pictures import thumbnail
 from ton_pipeline.runtime.store.tables import Record
 
@@ -25,7 +25,7 @@ def mistakes(
     project: Project, scope: dict[str, Any], mode: str, columns: list[str]
 ) -> tuple[list[Record], list[Filter]]:
     """Each mistake gets `classes`, which hold the numbers of its filters' values. So no user's text enters the CSS."""
-    rows = ask(project, "mistakes", **scope, mode=mode, most=MOST)
+    rows = query_file(project, "mistakes", **scope, mode=mode, most=MOST)
     facets = {"Its reply": [row["reply"] for row in rows], "A forced mode": [_other_mode(row) for row in rows]}
     facets |= {name: ["(empty)" if (v := row["example"][name]) is None else str(v) for row in rows] for name in columns}
     filters = [Filter(label, dict(sorted(Counter(values).items()))) for label, values in facets.items()]

@@ -13,11 +13,10 @@ from ton_pipeline.errors import TonError
 from ton_pipeline.project import Project
 from ton_pipeline.results.publishing import publish
 from ton_pipeline.results.report.advice import advice
-from ton_pipeline.results.report.findings import ask, findings
+from ton_pipeline.results.report.findings import Findings, findings, query_file
 from ton_pipeline.results.report.freshness import mark_reports, record_report
 from ton_pipeline.results.report.mistakes import PICTURED, mistakes
 from ton_pipeline.results.report.pictures import Points, chart, thumbnail
-from ton_pipeline.results.report.provenance import provenance_of
 from ton_pipeline.results.warehouse.query import rows_of
 from ton_pipeline.runtime.inventory import GONE
 from ton_pipeline.runtime.store.files import replacing
@@ -54,25 +53,29 @@ def write_report(project: Project, experiment: str) -> Path:
     def view(name: str) -> list[Record]:
         return rows_of(project, name, scope)
 
-    steps, cases = ask(project, "curves", experiment=experiment), ask(project, "cases", **scope)
+    steps, cases = query_file(project, "curves", experiment=experiment), query_file(project, "cases", **scope)
     for case in cases:
         case["pictures"] = [thumbnail(image_path(project, image), 320) for image in case["images"]]
     thresholds, slices = view("thresholds"), _slices(view("slice_stats"))
-    thinking = {row["seed"]: row["accuracy"] for row in view("skip_stats") if row["mode"] == "think"}
+    thinking = {row["seed"]: row for row in view("skip_stats") if row["mode"] == "think"}
+    for row in thresholds:
+        row["loss"] = (found.baseline or thinking[row["seed"]])["accuracy"] - row["accuracy"]
+    checkpoints = query_file(project, "checkpoints", experiment=experiment, arm=found.arm, split=found.split)
     wrong, filters = mistakes(project, scope, found.judged["mode"], list(slices))
     curves = {"reward": "reward", "skip_rate": "skip rate", "mean_tokens": "output tokens"}
     page = TEMPLATES.get_template("report.html").render(
         found=found,
         advice=advice(found),
-        origin=provenance_of(inventory, found),
+        provenance=found.provenance,
         settings=inventory.plan.reports[experiment],
         shared_images=len(rows_of(project, "split_overlap", {"experiment": experiment, "split": found.split})),
-        checkpoints=_with_gains(ask(project, "checkpoints", experiment=experiment, arm=found.arm, split=found.split)),
+        checkpoints=_with_gains(checkpoints),
         routing=None if found.malformed else next(iter(view("routing_stats")), None),
         slices=slices,
         curves={y: chart(_lines(steps, "arm", "step", key), "GRPO step", y) for key, y in curves.items() if steps},
-        dial=None if found.malformed else _dial(view("dial"), thresholds, found.judged),
-        thresholds=[row | {"loss": thinking[row["seed"]] - row["accuracy"]} for row in thresholds],
+        dial=None if found.malformed else _dial(view("dial"), thresholds, found),
+        thresholds=thresholds,
+        baseline_validated=bool(rows_of(project, "baseline_stats", {"experiment": experiment, "split": "validation"})),
         cases=cases,
         mistakes=wrong,
         filters=filters,
@@ -102,10 +105,14 @@ def _lines(rows: Iterable[Record], by: str, x: str, y: str, label: str = "{}") -
     return dict(lines)
 
 
-def _dial(rows: list[Record], thresholds: list[Record], judged: Record) -> str | None:
+def _dial(rows: list[Record], thresholds: list[Record], found: Findings) -> str | None:
     if not rows:
         return None
-    marks = {"own choice": [judged], "threshold": thresholds}
+    marks = {
+        "own choice": [found.judged],
+        "threshold": thresholds,
+        "baseline": [found.baseline] if found.baseline else [],
+    }
     points = {name: [(row["mean_tokens"], row["accuracy"]) for row in at] for name, at in marks.items() if at}
     return chart(_lines(rows, "seed", "mean_tokens", "accuracy", "seed {}"), "output tokens", "accuracy", points)
 

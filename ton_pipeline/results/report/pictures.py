@@ -28,7 +28,7 @@ def chart(lines: Mapping[str, Points], x: str, y: str, marks: Mapping[str, Point
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     for name, points in lines.items():
         axes.plot(*zip(*points, strict=True), label=name, linewidth=1.2, marker="." if len(points) < 10 else "")
-    for (name, points), marker in zip((marks or {}).items(), "oX", strict=False):
+    for (name, points), marker in zip((marks or {}).items(), "oXs", strict=False):
         axes.plot(*zip(*points, strict=True), marker, label=name, color="black", markersize=5)
     if len(lines) + len(marks or {}) > 1:
         figure.legend(loc="outside upper center", ncols=3, fontsize=8, frameon=False, columnspacing=1)

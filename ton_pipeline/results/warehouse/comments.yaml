@@ -7,8 +7,9 @@ tables:
   verdicts: Whether an arm and mode is as accurate as another within the margin, at their last checkpoints.
   final_predictions: The predictions of each arm's last checkpoint.
   arm_stats: Accuracy and cost of each arm's last checkpoint, averaged over seeds.
+  baseline_stats: Accuracy and tokens of each experiment's baseline, averaged over seeds.
   mode_outcomes: Each example's own choice beside its forced thought and its forced skip.
-  routing_stats: Whether a checkpoint skips the right examples, averaged over seeds.
+  routing_stats: Whether a checkpoint skips the right examples, and where its saving comes from, averaged over seeds.
   leaks: Completions that reason after a blank think block.
   slice_stats: Skip rate and accuracy by each of the source's own columns, averaged over seeds.
   dial: Accuracy against tokens, for every threshold on p_skip.
@@ -67,7 +68,7 @@ columns:
   truncated: It hit the token limit.
   prompt_tokens: Prompt tokens, the image's included.
   completion_tokens: Completion tokens, forced ones and the end token included.
-  checkpoint: base, sft or grpo. In an arm with a choice stage, grpo is the model after that stage.
+  checkpoint: base, sft, grpo or choice. sft includes the stage skip_sft. The model after the stage choice is grpo in an arm with GRPO, and otherwise choice.
   think_completion: The completion when forced to think.
   skip_completion: The completion when forced to skip.
   think_reward: The reward of the forced thought, before any price.
@@ -115,7 +116,7 @@ columns:
   margin: The loss of accuracy that the experiment accepts.
   token_budget: The mean completion tokens that the threshold may spend. NULL where it follows the margin.
   experiments.arm: The arm that the report judges.
-  baseline: The arm that it is judged against. NULL for itself, forced to think.
+  baseline: The arm that it is judged against. NULL where there is no baseline.
   baseline_arm: The arm compared with.
   baseline_mode: Its mode.
   baseline_accuracy: Its accuracy.
@@ -124,6 +125,9 @@ columns:
   difference_high: The upper end of that interval.
   verdict: pass where the whole interval is within the margin or better, fail where it is all beyond, else inconclusive.
   n_needed: Examples that would settle an inconclusive verdict four times in five, if the difference holds.
+  is_headline: The judged arm against its baseline. It is true on one row of each split, and on none without a baseline.
+  choices.p_skip: The probability of a skip under a choice that was fitted without this example.
+  held_out_p_skip: What the dial goes by. It is choices.p_skip where the checkpoint's choice was fitted on the example, and otherwise p_skip.
   think_correct: Correct when forced to think.
   skip_correct: Correct when forced to skip.
   think_tokens: Completion tokens when forced to think.
@@ -140,6 +144,13 @@ columns:
   lift_high: The upper end of that interval.
   oracle_gap: What choosing the better mode for each example, with hindsight, would add to accuracy.
   leak_rate: The share of blank think blocks that are followed by reasoning.
+  skipped_right: The share of examples that it skipped and got right.
+  skipped_wrong_anyway: The share that it skipped and got wrong, and also gets wrong when forced to think.
+  skipped_lost: The share that it skipped and got wrong, and gets right when forced to think.
+  saved_right: The tokens that the skips of skipped_right save against forced thoughts, as a mean over all examples.
+  saved_wrong_anyway: The same for skipped_wrong_anyway.
+  saved_lost: The same for skipped_lost.
+  saved_by_length: The rest of the saving against the baseline, from shorter thoughts. Negative for longer ones, and NULL without a baseline.
   column_name: One of the source's own columns, or kind.
   value: Its value, as text.
   threshold: Skip where p_skip is above this. 0 always skips, and 1 always thinks.

@@ -1,9 +1,7 @@
 -- Each arm's last checkpoint.
 CREATE VIEW final_predictions AS
 SELECT * FROM predictions
-QUALIFY dense_rank() OVER (
-    PARTITION BY experiment, arm ORDER BY list_position(['base', 'sft', 'grpo'], "checkpoint") DESC
-) = 1;
+QUALIFY dense_rank() OVER (PARTITION BY experiment, arm ORDER BY checkpoint_order("checkpoint") DESC) = 1;
 
 CREATE VIEW arm_stats AS
 WITH timed AS (

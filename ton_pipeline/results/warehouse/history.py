@@ -1,7 +1,10 @@
 """The schema `history`: the rows of every output in the store, current or not.
 
-The views compute within an experiment. So in the internal schema `stored` each output poses as an experiment, which
-has its rows and its ancestors', and the same scripts make the same views there.
+The views compute within an experiment. So in the internal schema `stored` each output counts as an experiment of its
+own, with its rows and its ancestors', and the same scripts make the same views there.
+
+`examples` has the user's own columns, which may have any name that does not start with `_`. So every column that is
+named beside them is qualified by its table.
 """
 
 import json
@@ -16,7 +19,13 @@ VIEWS = (
     "skip_stats final_predictions arm_stats mode_outcomes leaks routing_stats slice_stats dial thresholds "
     "navigation_steps navigation_stats"
 )
-ADDED = 'o.key AS output_key, o.is_current, o.stale_reason, o.all_parameters AS "parameters", o.created'
+ADDED = {
+    "output_key": "o.key",
+    "is_current": "o.is_current",
+    "stale_reason": "o.stale_reason",
+    "parameters": "o.all_parameters",
+    "created": "o.created",
+}
 _SCHEMAS = """
 CREATE SCHEMA history;
 CREATE TABLE stored.outputs AS
@@ -25,6 +34,9 @@ FROM main.artifacts LIMIT 0;
 CREATE TABLE stored.lineage (id TEXT, ancestor TEXT);
 CREATE VIEW stored.experiments AS
 SELECT o.id AS experiment, e.* EXCLUDE (experiment) FROM main.experiments e JOIN outputs o USING (experiment);
+CREATE VIEW stored.baseline_stats AS
+SELECT o.id AS experiment, b.* EXCLUDE (experiment) FROM main.baseline_stats b JOIN outputs o USING (experiment)
+WHERE o.is_current;
 CREATE VIEW history.artifacts AS SELECT * EXCLUDE (all_parameters, id) FROM stored.outputs;
 """
 
@@ -34,25 +46,36 @@ def add_history(db: DuckDBPyConnection, inventory: Inventory) -> None:
     db.execute(_SCHEMAS)
     _list_outputs(db, inventory)
     tables = tables_of(inventory.plan.stages)
+    added = ", ".join(f'{source} AS "{name}"' for name, source in ADDED.items())
     for name, table in tables.items():
         outputs = {entry.artifact.key: entry.artifact for entry in inventory.entries if holds(entry, table)}
-        load(db, f"{name}_rows", table, ["_key"], [({"_key": key}, artifact) for key, artifact in outputs.items()])
-        columns = "".join(f"o.{label}, " for label in table.labels[1:]) + "r.* EXCLUDE (_key)"
+        keyed = [({"_key": key}, artifact) for key, artifact in outputs.items()]
+        _, *columns = load(db, f"{name}_rows", table, ["_key"], keyed)
+        labels = "".join(f"o.{label}, " for label in table.labels[1:])
+        renamed = ", ".join(f'r."{column}" AS "{_beside_added(column, columns)}"' for column in columns)
         db.execute(
-            f"CREATE VIEW {name} AS SELECT o.id AS experiment, {columns} "
-            f"FROM {name}_rows r JOIN lineage l ON l.ancestor = r._key JOIN outputs o USING (id);"
-            f"CREATE VIEW history.{name} AS SELECT o.experiment, {columns}, {ADDED} "
+            f"CREATE VIEW {name} AS SELECT o.id AS experiment, {labels} r.* EXCLUDE (_key) "
+            f"FROM {name}_rows r JOIN lineage l ON l.ancestor = r._key JOIN outputs o ON o.id = l.id;"
+            f"CREATE VIEW history.{name} AS SELECT o.experiment, {labels} {renamed}, {added} "
             f"FROM stored.{name}_rows r JOIN stored.outputs o ON o.key = r._key"
         )
     run_scripts(db, "views", "costs", "routing", "dial", "navigation")
     for name in VIEWS.split():
         db.execute(
-            f"CREATE VIEW history.{name} AS SELECT o.experiment, v.* EXCLUDE (experiment), {ADDED} "
+            f"CREATE VIEW history.{name} AS SELECT o.experiment, v.* EXCLUDE (experiment), {added} "
             f"FROM stored.{name} v JOIN stored.outputs o ON o.id = v.experiment"
         )
     for name in [*tables, *VIEWS.split(), "artifacts"]:
         db.execute(f"COMMENT ON VIEW history.{name} IS {literal(f'{name}, for every output in the store.')}")
     db.execute("USE warehouse.main")
+
+
+def _beside_added(column: str, columns: list[str]) -> str:
+    """A user's column that is named like an added one gets the prefix `source_`, as in the table `examples`."""
+    name = column
+    while name in ADDED or (name != column and name in columns):
+        name = f"source_{name}"
+    return name
 
 
 def _list_outputs(db: DuckDBPyConnection, inventory: Inventory) -> None:

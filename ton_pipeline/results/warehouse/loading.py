@@ -39,8 +39,8 @@ def load(
     outputs: list[tuple[Record, Artifact]],
     *,
     temporary: bool = False,
-) -> None:
-    """Makes a table of each output's rows, which are led by that output's values of `labels`."""
+) -> list[str]:
+    """Makes one table of all the outputs' rows, each led by its output's values of `labels`. Returns its columns."""
     columns = {label: "INTEGER" if label == "seed" else "TEXT" for label in labels}
     columns |= {column: TYPES[kind] for column, kind in {**table.columns, **table.added}.items()}
     selects = [
@@ -55,6 +55,7 @@ def load(
     db.execute(f"CREATE {'TEMP ' if temporary else ''}TABLE {name} ({declared})")
     for start in range(0, len(selects), TOGETHER):
         db.execute(f"INSERT INTO {name} BY NAME {' UNION ALL BY NAME '.join(selects[start : start + TOGETHER])}")
+    return list(columns)
 
 
 def insert(db: DuckDBPyConnection, table: str, records: Sequence[Record]) -> None:

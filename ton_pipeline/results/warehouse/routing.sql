@@ -1,11 +1,14 @@
+-- The choice was fitted on the examples of `choices`, so the edited model's own p_skip is in-sample there.
 CREATE VIEW mode_outcomes AS
 SELECT experiment, arm, seed, "checkpoint", split, example_id,
     chosen.p_skip, chosen.skipped, chosen.correct, chosen.completion_tokens,
     thinking.correct AS think_correct, thinking.completion_tokens AS think_tokens,
-    skipping.correct AS skip_correct, skipping.completion_tokens AS skip_tokens
+    skipping.correct AS skip_correct, skipping.completion_tokens AS skip_tokens,
+    coalesce(if("checkpoint" IN ('grpo', 'choice'), choices.p_skip, NULL), chosen.p_skip) AS held_out_p_skip
 FROM (FROM predictions WHERE mode = 'auto') chosen
 JOIN (FROM predictions WHERE mode = 'think') thinking USING (experiment, arm, seed, "checkpoint", split, example_id)
-JOIN (FROM predictions WHERE mode = 'skip') skipping USING (experiment, arm, seed, "checkpoint", split, example_id);
+JOIN (FROM predictions WHERE mode = 'skip') skipping USING (experiment, arm, seed, "checkpoint", split, example_id)
+LEFT JOIN choices USING (experiment, arm, seed, example_id);
 
 -- After a blank think block there is more text than any answer of the experiment would need.
 CREATE VIEW leaks AS
@@ -17,6 +20,8 @@ WHERE regexp_matches(completion, '^\s*<think>\s*</think>')
 
 -- Random routing is worked out for each seed at that seed's skip rate. `influence` is an example's first-order effect
 -- on the lift, which includes its effect on that rate. Summed by group, it gives the lift's variance.
+-- A skip saves the tokens of the model's own forced thought. What remains of the saving against the baseline comes
+-- from the length of the thoughts.
 CREATE VIEW routing_stats AS
 WITH outcomes AS (
     SELECT o.*, e.group_id, l.example_id IS NOT NULL AS leaked,
@@ -53,9 +58,26 @@ WITH outcomes AS (
     SELECT experiment, arm, "checkpoint", split,
         1.96 * sqrt(sum(excess * excess) * count(*) / nullif(count(*) - 1, 0)) / sum(asked) AS reach
     FROM by_group GROUP BY ALL
+), skips AS (
+    SELECT *, think_tokens - completion_tokens AS saved,
+        CASE WHEN NOT skipped THEN 'thought' WHEN correct THEN 'right' WHEN think_correct THEN 'lost'
+            ELSE 'wrong anyway' END AS outcome
+    FROM mode_outcomes
+), savings AS (
+    SELECT experiment, s.arm, "checkpoint", split,
+        avg((outcome = 'right')::INT) AS skipped_right,
+        avg((outcome = 'wrong anyway')::INT) AS skipped_wrong_anyway,
+        avg((outcome = 'lost')::INT) AS skipped_lost,
+        avg(if(outcome = 'right', saved, 0)) AS saved_right,
+        avg(if(outcome = 'wrong anyway', saved, 0)) AS saved_wrong_anyway,
+        avg(if(outcome = 'lost', saved, 0)) AS saved_lost,
+        avg(baseline.mean_tokens - if(skipped, think_tokens, completion_tokens)) AS saved_by_length
+    FROM skips s LEFT JOIN baseline_stats baseline USING (experiment, split) GROUP BY ALL
 )
-SELECT * EXCLUDE (reach), lift - reach AS lift_low, lift + reach AS lift_high
-FROM totals JOIN spread USING (experiment, arm, "checkpoint", split) ORDER BY ALL;
+SELECT totals.*, lift - reach AS lift_low, lift + reach AS lift_high,
+    savings.* EXCLUDE (experiment, arm, "checkpoint", split)
+FROM totals JOIN spread USING (experiment, arm, "checkpoint", split)
+JOIN savings USING (experiment, arm, "checkpoint", split) ORDER BY ALL;
 
 CREATE VIEW slice_stats AS
 WITH own AS (

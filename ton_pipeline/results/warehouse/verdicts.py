@@ -1,7 +1,7 @@
-"""Whether one way of answering is as accurate as another, within a margin."""
+"""The non-inferiority test: whether one model is as accurate as another, within a margin."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,17 @@ POWER = (1.96 + 0.84) / 1.96
 """How much narrower than the distance to the margin an interval must be, to clear it four times in five."""
 
 
+def judged_mode(modes: Collection[str]) -> str | None:
+    """Of the modes that an arm was evaluated in, the one that its verdict is about."""
+    return "auto" if "auto" in modes else min(modes, default=None)
+
+
 def verdicts(
     hits_KI: NDArray[np.float64], asked_I: NDArray[np.float64], margin: float, pairs: Iterable[tuple[int, int]]
 ) -> Iterator[dict[str, Any]]:
-    """For each pair of K ways to answer, from their right answers in I groups. A paired bootstrap of whole groups.
+    """A verdict for each pair of K models, from their right answers in I groups, by a paired bootstrap of the groups.
 
-    Two pseudo-observations are added, one in favour of each way. Without them a small sample on which the two happen
+    Two pseudo-observations are added, one in favour of each side. Without them a small sample on which the two happen
     to agree would give an interval of no width, and pass any margin.
     """
     rng, groups, n = np.random.default_rng(0), len(asked_I), asked_I.sum()
@@ -28,9 +33,9 @@ def verdicts(
         total = counts[:groups] @ asked_I + won + lost
         hits_RK[draw], tilt_R[draw] = hits_KI @ counts[:groups] / total, (won - lost) / total
     accuracy_K = hits_KI.sum(1) / n
-    for way, baseline in pairs:
-        difference = float(accuracy_K[way] - accuracy_K[baseline])
-        low, high = map(float, np.quantile(hits_RK[:, way] - hits_RK[:, baseline] + tilt_R, [0.025, 0.975]))
+    for own, baseline in pairs:
+        difference = float(accuracy_K[own] - accuracy_K[baseline])
+        low, high = map(float, np.quantile(hits_RK[:, own] - hits_RK[:, baseline] + tilt_R, [0.025, 0.975]))
         low, high = min(low, difference), max(high, difference)
         verdict = "pass" if low > -margin else "fail" if high < -margin else "inconclusive"
         needed, distance = None, abs(difference + margin)
@@ -39,7 +44,7 @@ def verdicts(
             needed = math.ceil(n * (POWER * reach / distance) ** 2)
         yield {
             "n": round(n),
-            "accuracy": float(accuracy_K[way]),
+            "accuracy": float(accuracy_K[own]),
             "baseline_accuracy": float(accuracy_K[baseline]),
             "difference": difference,
             "difference_low": low,

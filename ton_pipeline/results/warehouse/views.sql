@@ -29,7 +29,7 @@ SELECT * EXCLUDE (variance, group_count, z2_n),
     greatest(0, (accuracy + z2_n / 2 - sqrt(z2_n * (accuracy * (1 - accuracy) + z2_n / 4))) / (1 + z2_n)) AS accuracy_low,
     least(1, (accuracy + z2_n / 2 + sqrt(z2_n * (accuracy * (1 - accuracy) + z2_n / 4))) / (1 + z2_n)) AS accuracy_high
 FROM wilson
-ORDER BY experiment, arm, seed, split, list_position(['base', 'sft', 'grpo'], "checkpoint"), mode;
+ORDER BY experiment, arm, seed, split, checkpoint_order("checkpoint"), mode;
 
 CREATE VIEW split_overlap AS
 WITH shown AS (SELECT experiment, split, example_id, unnest(images) AS image_hash FROM examples)
