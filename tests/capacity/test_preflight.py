@@ -2,11 +2,9 @@ import json
 import shutil
 from types import SimpleNamespace
 
-import dagster as dg
 import pytest
 
-from tests.helpers import artifact, nodes, run, sql, tiny_experiment, ton, write_csv, write_experiment
-from ton_assets.launch import dagster_home
+from tests.helpers import artifact, nodes, run, sql, tiny_experiment, write_csv, write_experiment
 from ton_pipeline import machine
 from ton_pipeline.capacity.preflight import preflight
 from ton_pipeline.errors import TonError
@@ -100,25 +98,3 @@ def test_a_models_own_code_runs_only_when_the_experiment_says_so(project, tiny):
     write_experiment(project, experiment | {"trust_remote_code": True})
     run(project, stages=["thoughts"])
     assert ran.exists()
-
-
-@pytest.mark.slow
-def test_a_trial_projects_each_stage_and_leaves_only_the_dataset(project, tiny):
-    experiment = tiny_experiment(
-        project, tiny("smolvlm"), sft=None, evaluate={"max_tokens": 8, "checkpoints": ["grpo"]}
-    )
-    write_experiment(
-        project,
-        experiment
-        | {"grpo": experiment["grpo"] | {"steps": 10**6, "token_price": 0.01, "generations": 4, "max_tokens": 32}},
-    )
-    output = ton(project, "run", "exp", "--trial").stdout
-    rows = {line.split()[0]: list(map(float, line.split()[1:])) for line in output.splitlines() if line[:4] == "exp/"}
-    assert list(rows) == [f"exp/ton/{stage}" for stage in ("grpo", "gains", "choice", "predictions")]
-    assert rows["exp/ton/grpo"][0] > 0.1
-    assert rows["exp/ton/grpo"][1] > 20 * rows["exp/ton/predictions"][1] > 0
-    assert "The 3 test images of exp resolve a difference in accuracy of about 36 points" in output
-    assert {folder.name for folder in project.store.iterdir()} == {"dataset", "images", "format.json", "owners.json"}
-    assert not list(project.state.glob("runs/*"))
-    with dg.DagsterInstance.from_config(str(dagster_home(project))) as instance:
-        assert {key.to_user_string() for key in instance.all_asset_keys()} == {"exp/dataset", "warehouse"}

@@ -1,13 +1,16 @@
 """Whether each stage fits its device, from the model's configuration alone, and which keys would make it fit."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
+import psutil
 from transformers import AutoConfig
 
+from ton_pipeline import machine
 from ton_pipeline.capacity.memory import Shape
 from ton_pipeline.capacity.sizing import TEXT_TOKENS, Sizing, usable
 from ton_pipeline.errors import TonError
@@ -22,19 +25,29 @@ Edits = dict[str, Any]
 
 
 class NoEstimateError(TonError):
-    pass
+    """The model's configuration does not load, or its family is unknown."""
 
 
 @dataclass(frozen=True)
 class Devices:
+    """The GPUs that a run may use, or the main memory of a machine that has none."""
+
     memory: float
     """Bytes on each."""
     count: int
     gpu: bool = True
 
+    @classmethod
+    def of_this_machine(cls) -> Self:
+        if card := machine.gpu_memory():
+            return cls(card, len(machine.gpus()))
+        return cls(psutil.virtual_memory().total, 1, gpu=False)
+
 
 @dataclass(frozen=True)
 class Estimate:
+    """The peak memory of one node on these devices."""
+
     node: Node
     sizing: Sizing
     devices: Devices
@@ -49,18 +62,20 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
-        enough = self.sizing.devices <= self.devices.count or not self.devices.gpu
-        return enough and self.peak <= usable(self.devices.memory)
+        enough_devices = self.sizing.devices <= self.devices.count or not self.devices.gpu
+        return enough_devices and self.peak <= usable(self.devices.memory)
 
     @property
-    def hopeless(self) -> bool:
-        """It would not fit even with the smallest images and completions, so no data can save it."""
+    def never_fits(self) -> bool:
+        """Whether it would not fit even with the smallest prompts and completions."""
         small = replace(self.sizing, prompt_tokens=1, image_tokens=1, target_tokens=1)
         return not replace(self, sizing=small).edited({f"{small.footprint.section}.max_tokens": 1}).fits
 
     def edited(self, edits: Edits) -> "Estimate":
+        """The estimate with other values for these keys. Fewer pixels shorten the prompt in proportion."""
         params, placement = edited(self.sizing.params, edits), edited(self.sizing.placement, edits)
-        fewer = round(self.sizing.image_tokens * (1 - params.image.max_pixels / self.sizing.params.image.max_pixels))
+        pixel_ratio = params.image.max_pixels / self.sizing.params.image.max_pixels
+        fewer = round(self.sizing.image_tokens * (1 - pixel_ratio))
         lengths: Edits = {
             "image_tokens": self.sizing.image_tokens - fewer,
             "prompt_tokens": self.sizing.prompt_tokens - fewer,
@@ -72,14 +87,13 @@ class Estimate:
         needs = f"{self.node.asset} needs about {self.peak / 1e9:.1f} GB"
         room = f"{usable(self.devices.memory) / 1e9:.1f} GB of {self.devices.memory / 1e9:.0f} are usable"
         if self.sizing.devices > self.devices.count and self.devices.gpu:
-            needs, room = (
-                f"{needs} on each of {self.sizing.devices} GPUs",
-                f"there are {self.devices.count}, where {room}",
-            )
-        keys = ", ".join(f"`{name}: {json.dumps(value).strip(chr(34))}`" for name, value in self._remedy().items())
+            needs = f"{needs} on each of {self.sizing.devices} GPUs"
+            room = f"there are {self.devices.count}, where {room}"
+        keys = ", ".join(f"`{name}: {_as_yaml(value)}`" for name, value in self._remedy().items())
         return f"{needs}, and {room}. " + (f"It would fit with {keys}." if keys else "Choose a smaller `model`.")
 
     def _remedy(self) -> Edits:
+        """Adds options until the stage fits, and then drops each earlier one that it can do without."""
         taken: list[Edits] = []
         for edits in self._options():
             taken.append(edits)
@@ -87,13 +101,13 @@ class Estimate:
                 break
         else:
             return {}
-        for edits in taken[-2::-1]:
+        for edits in reversed(taken[:-1]):
             if self.edited(_joined(each for each in taken if each is not edits)).fits:
                 taken.remove(edits)
         return _joined(taken)
 
     def _options(self) -> Iterator[Edits]:
-        """From those that change no result to those that change it most."""
+        """Edits that save memory, from those that change no result to those that change it most."""
         footprint = self.sizing.footprint
         section, steps, trained = footprint.section, footprint.steps, footprint.trained
         if steps and trained:
@@ -114,28 +128,40 @@ class Estimate:
         yield {"image.max_pixels": max(4096, self.sizing.params.image.max_pixels // 2)}
 
 
+def _as_yaml(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
 def _joined(edits: Iterable[Edits]) -> Edits:
     return {name: value for each in edits for name, value in each.items()}
 
 
 def estimates(project: Project, nodes: Iterable[Node], devices: Devices) -> list[Estimate]:
-    """One for each stage that says what it holds in memory."""
+    """An estimate for each node whose stage has a footprint."""
     sized = (node for node in nodes if node.stage.footprint(node.params))
     return [Estimate(node, _sizing(project, node, devices), devices) for node in sized]
 
 
+def known_estimates(project: Project, nodes: Iterable[Node], devices: Devices) -> list[Estimate]:
+    """The same, without the nodes whose model has no estimate."""
+    found = []
+    for node in nodes:
+        with contextlib.suppress(NoEstimateError):
+            found += estimates(project, [node], devices)
+    return found
+
+
 def disk_bytes(found: list[Estimate]) -> float:
-    """Every model, and the checkpoints of as many stages as can run at once. Arms that share a stage store it once."""
-    disks = {each.node.code_version: each.sizing.disk() for each in found}.values()
-    together = max(
-        (each.devices.count // each.sizing.devices for each in found if each.sizing.footprint.steps), default=1
-    )
+    """The disk for every model, and for the checkpoints of the stages that can run at once."""
+    disks = {each.node.code_version: each.sizing.disk() for each in found}.values()  # a shared stage counts once
+    training = [each for each in found if each.sizing.footprint.steps]
+    together = max((each.devices.count // each.sizing.devices for each in training), default=1)
     checkpoints = sorted((disk["checkpoints"] for disk in disks), reverse=True)
     return sum(disk["model"] for disk in disks) + sum(checkpoints[: max(1, together)])
 
 
 def _sizing(project: Project, node: Node, devices: Devices) -> Sizing:
-    """For a prompt with one image of the largest size allowed."""
+    """The node's sizing, for a prompt with one image of the largest size allowed."""
     params = Outputs(project).params(node)
     assert isinstance(params, ModelParams)
     if params.model_files:

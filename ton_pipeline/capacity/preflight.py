@@ -1,6 +1,5 @@
-"""Finds, before any model loads, what would stop a run later. `checks.py` has those that need a tokenizer."""
+"""Checks a run's settings against this machine before any model loads: packages, GPUs, memory and disk."""
 
-import contextlib
 import json
 import math
 import os
@@ -18,8 +17,8 @@ from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.params import ModelParams
 from ton_pipeline.runtime.plan import Node
 
-ROOMY = 64
-"""Bytes for each parameter of the decoder's layers. Full tuning takes 20, and the rest is for all the other weights."""
+MOST_BYTES_PER_PARAMETER = 64
+"""An upper bound for each parameter of the decoder's layers. Full tuning takes 20; the rest covers other weights."""
 
 
 def preflight(project: Project, nodes: Iterable[Node]) -> list[str]:
@@ -29,7 +28,7 @@ def preflight(project: Project, nodes: Iterable[Node]) -> list[str]:
         node.stage.check(node.params, node.placement)
         if node.uses_model:
             _check_placement(node)
-            warnings += _slower_choices(node)
+            warnings += _speed_warnings(node)
     return list(dict.fromkeys([*warnings, *_check_memory(project, nodes)]))
 
 
@@ -64,7 +63,7 @@ def _check_gpus(key: str, wanted: int, execution: Execution) -> None:
         raise TonError(f"{key} is {wanted}, and this machine shows {len(machine.gpus())} GPUs. Lower it.")
 
 
-def _slower_choices(node: Node) -> Iterator[str]:
+def _speed_warnings(node: Node) -> Iterator[str]:
     if node.params.engine == "transformers" and (warning := machine.missing_vllm_warning()):
         yield warning
     for key, value in node.auto.items():
@@ -76,22 +75,17 @@ def _slower_choices(node: Node) -> Iterator[str]:
 
 
 def _check_memory(project: Project, nodes: list[Node]) -> list[str]:
-    """The estimate takes the longest examples allowed, so a near miss is only a warning."""
+    """Raises if a stage can never fit, or the disk is too small. Warns if only long examples would not fit."""
     local = [node for node in nodes if node.uses_model and node.placement.execution.backend == "local"]
-    card, main = machine.gpu_memory(), psutil.virtual_memory().total
-    if not card:
-        local = [node for node in local if not _is_small(project, node, main)]
+    if not machine.gpu_memory():
+        local = [node for node in local if not _is_small(project, node, psutil.virtual_memory().total)]
     if not local:
         return []
     from ton_pipeline.capacity import estimate  # it loads torch
 
-    devices = estimate.Devices(card, len(machine.gpus())) if card else estimate.Devices(main, 1, gpu=False)
-    found = []
-    for node in local:
-        with contextlib.suppress(estimate.NoEstimateError):  # its stage will say what is wrong, if anything is
-            found += estimate.estimates(project, [node], devices)
+    found = estimate.known_estimates(project, local, estimate.Devices.of_this_machine())
     for each in found:
-        if each.hopeless:
+        if each.never_fits:
             raise TonError(f"{each.problem()} `ton estimate` shows every stage.")
     needed, free = estimate.disk_bytes(found), shutil.disk_usage(project.root).free
     if needed > free:
@@ -103,7 +97,7 @@ def _check_memory(project: Project, nodes: list[Node]) -> list[str]:
 
 
 def _is_small(project: Project, node: Node, memory: int) -> bool:
-    """The estimate takes seconds to load. A CPU run does without it if the model could not fill the memory."""
+    """Whether the model is far too small to fill the memory. A CPU run then saves the seconds of the estimate."""
     params = Outputs(project).params(node)
     assert isinstance(params, ModelParams)
     try:
@@ -118,4 +112,4 @@ def _is_small(project: Project, node: Node, memory: int) -> bool:
         return True
     text = config.get("text_config") or config
     parameters = 12 * text.get("num_hidden_layers", math.inf) * text.get("hidden_size", math.inf) ** 2
-    return bool(parameters * ROOMY < memory)
+    return bool(parameters * MOST_BYTES_PER_PARAMETER < memory)

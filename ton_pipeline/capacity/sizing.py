@@ -16,17 +16,18 @@ from ton_pipeline.runtime.params import ModelParams
 from ton_pipeline.runtime.stage import Stage
 
 TEXT_TOKENS, THOUGHT_TOKENS = 128, 256
-"""Without the data at hand: the length of a prompt's text, and of a supplied thought."""
-CONTEXT, FRAGMENTATION = 1e9, 0.04
-"""What a card loses beside its tensors: a process's CUDA context, and a share that the allocator cannot use."""
+"""The lengths assumed for a prompt's text and for a supplied thought, where the data is not at hand."""
+CUDA_CONTEXT, FRAGMENTATION = 1e9, 0.04
+"""GPU memory that holds no tensors: the bytes of a process's context, and the share that the allocator wastes."""
 VLLM_WORKSPACE = 1.5e9
 """vLLM's own activations and CUDA graphs."""
-ENOUGH_TOKENS = 16384
-"""A larger micro-batch is no faster."""
+SATURATING_TOKENS = 16384
+"""A micro-batch of more tokens than this is no faster."""
 
 
 def usable(card: float) -> float:
-    return card * (1 - FRAGMENTATION) - CONTEXT
+    """The bytes left for tensors on a GPU of this size."""
+    return card * (1 - FRAGMENTATION) - CUDA_CONTEXT
 
 
 def card_bytes() -> int | None:
@@ -36,7 +37,7 @@ def card_bytes() -> int | None:
 
 @dataclass(frozen=True)
 class Sizing:
-    """One stage of one arm, with its longest prompt."""
+    """The memory that one stage needs for its longest prompt, and the batch size and vLLM share that then fit."""
 
     stage: Stage[Any]
     params: ModelParams
@@ -78,10 +79,11 @@ class Sizing:
         return self.placement.vllm.tensor_parallel if self.params.engine == "vllm" else 1
 
     def peak(self, micro_batch: int) -> Parts:
-        """For an engine on a GPU it is the least that it needs: its cache takes what else is free."""
+        """The parts of the peak memory. An engine on a GPU counts with its minimum: its cache takes what is free."""
         if self.footprint.probed:
-            return self._probing
-        rearranges = not self.on_gpu and self.params.engine in (None, "transformers")  # see `modeling/projection.py`
+            return self._probe_fitting
+        # On a CPU, our decoder keeps a second copy of the layers' weights, laid out for its matmuls.
+        rearranges = not self.on_gpu and self.params.engine in (None, "transformers")
         copy = {"rearranged_weights": self.shape.layer_parameters * self._width} if rearranges else {}
         return self._peak(micro_batch) | copy
 
@@ -91,32 +93,33 @@ class Sizing:
         step = memory.training_step(self.shape, self._training, self._batch(micro_batch))
         if self.params.engine is None:
             return step
-        if self.params.engine == "vllm":  # asleep, it keeps its context
-            step |= {"engine": CONTEXT} if self.on_gpu else self._engine(loaded=False)
+        if self.params.engine == "vllm":  # a sleeping vLLM keeps its CUDA context
+            step |= {"engine": CUDA_CONTEXT} if self.on_gpu else self._engine(loaded=False)
         elif self.params.engine == "transformers" and self._training.sharded:
             step |= {"engine": self._weights}
         engine = sum(self._engine(loaded=not self._training.sharded).values())
         return max(step, self._between_steps | {"engine": engine}, key=lambda parts: sum(parts.values()))
 
     def micro_batch(self, card: float) -> int:
-        """The experiment's, or where it names none and the device is a GPU, the largest that leaves a fifth free."""
+        """Prompts in a forward pass: as the experiment says, or by default on a GPU the most that leave 20% free."""
         if not (steps := self.footprint.steps):
             return 1
         share = self.footprint.prompts // self.placement.execution.devices
         sizes = [size for size in range(1, share + 1) if share % size == 0]
         if not self.on_gpu or not steps.fit_micro_batch:
             return max((size for size in sizes if size <= steps.micro_batch), default=1)
-        roomy = (size for size in sizes if self._batch(size).tokens <= ENOUGH_TOKENS)
-        tensors = {size: memory.training_step(self.shape, self._training, self._batch(size)) for size in roomy}
+        useful = (size for size in sizes if self._batch(size).tokens <= SATURATING_TOKENS)
+        tensors = {size: memory.training_step(self.shape, self._training, self._batch(size)) for size in useful}
         return max((size for size, parts in tensors.items() if sum(parts.values()) <= 0.8 * usable(card)), default=1)
 
     def vllm_share(self, card: float) -> float:
-        """What the trainer leaves of a card between its steps. It starts with the whole model, sharded or not."""
+        """The share of a GPU that the trainer leaves to vLLM between its steps."""
+        # Even a trainer that shards the model starts with all of it.
         held = max(sum(self._between_steps.values()), self._weights)
-        return round(min(0.9, max(0.05, (usable(card) - CONTEXT - held) / card)), 3)
+        return round(min(0.9, max(0.05, (usable(card) - CUDA_CONTEXT - held) / card)), 3)
 
     def disk(self) -> Parts:
-        """A new checkpoint is written before the old one is removed. Both go when the stage ends."""
+        """The disk for its model, and for two checkpoints: a new one is written before the old one is removed."""
         if not (trained := self.footprint.trained):
             return {"model": 0, "checkpoints": 0}
         model = 4 * trained.rank * self.shape.lora_parameters if trained.rank else self._weights
@@ -151,8 +154,8 @@ class Sizing:
         )
 
     @property
-    def _probing(self) -> Parts:
-        """A prefill of a few prompts, the probe's features, and the hidden states that shape the gate."""
+    def _probe_fitting(self) -> Parts:
+        """The stage `choice`: a prefill of a few prompts, the probe's features, and the states that fit the neuron."""
         text, footprint = self.shape.text, self.footprint
         features = 2 * self._width * footprint.probed * (text.layers - text.layers // 2) * text.queries
         states = 24 * text.hidden * 48 * (self.prompt_tokens - self.image_tokens + THOUGHT_TOKENS)
@@ -167,19 +170,18 @@ class Sizing:
         return memory.resident(self.shape, training) | kept
 
     def _batch(self, prompts: int) -> MicroBatch:
-        """Every thought is taken to reach its limit."""
+        """A micro-batch in which every completion is as long as its limit."""
         lengths = self.footprint.completions or (self.target_tokens,)
         return MicroBatch(prompts, self.prompt_tokens, self.image_tokens, lengths)
 
     def _engine(self, *, loaded: bool) -> Parts:
-        """`loaded` says that the trainer's weights are there for the embedded engine to use."""
+        """The memory of generating. With `loaded`, our own decoder uses the trainer's weights and needs no copy."""
         if self.params.engine == "server":
             return {}
         if self.params.engine == "vllm":
             shared = {"vllm_weights": self._weights, "kv_cache": self.shape.cache(self._batch(1).tokens, self._width)}
-            own = VLLM_WORKSPACE + (CONTEXT if self.footprint.steps else 0)
-            return {name: size / self.placement.vllm.tensor_parallel for name, size in shared.items()} | {
-                "workspace": own
-            }
+            own = VLLM_WORKSPACE + (CUDA_CONTEXT if self.footprint.steps else 0)
+            per_device = {name: size / self.placement.vllm.tensor_parallel for name, size in shared.items()}
+            return per_device | {"workspace": own}
         batch = self._batch(1 if self.on_gpu else self.footprint.prompts)
         return ({} if loaded else {"weights": self._weights}) | memory.decoding(self.shape, self._width, batch)

@@ -103,11 +103,11 @@ def run(
 def probe(
     context: typer.Context,
     experiment: Annotated[str, typer.Argument(help="An experiment, or a recipe to start one from.")],
-    examples: Annotated[int, typer.Option(min=8, max=4096, help="How many training examples to ask.")] = 64,
-    arm: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Time only this arm. Repeat for more.")] = None,
+    examples: Annotated[int, typer.Option(min=8, max=4096, help="How many held-out examples to ask.")] = 64,
+    arm: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Try only this arm. Repeat for more.")] = None,
     project: Folder = None,
 ) -> None:
-    """Before training: what thinking gains the base model, the saving to expect, and how long the run will take."""
+    """Run a trial, and also show what thinking gains and how many tokens skipping can save."""
     from ton_pipeline.cli.probe import run_probe
 
     run_probe(_project(context, project), experiment, arm or [], examples)

@@ -2,16 +2,15 @@
 
 import json
 import sys
+from dataclasses import replace
 
-import psutil
-
-from ton_pipeline import machine
 from ton_pipeline.capacity.estimate import Devices, Estimate, disk_bytes, estimates
 from ton_pipeline.cli.printing import print_table
 from ton_pipeline.cli.selection import experiment_name, nodes_of
 from ton_pipeline.errors import TonError
 from ton_pipeline.project import Project, recipes
 from ton_pipeline.results.warehouse.query import Result
+from ton_pipeline.runtime.plan import Node
 from ton_pipeline.runtime.planner import plan_project
 from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.stages import STAGES
@@ -20,18 +19,13 @@ from ton_pipeline.stages import STAGES
 def show_estimate(
     project: Project, experiment: str, gigabytes: float | None, gpus: int | None, *, as_json: bool
 ) -> None:
-    name, card = experiment_name(experiment), gigabytes * 1e9 if gigabytes else machine.gpu_memory()
-    if gpus and not card:
-        raise TonError("--gpus: this machine shows no GPU, so give the size of one too, as in `--gpu-memory 80`.")
+    name = experiment_name(experiment)
     files = {key: file for key, file in (recipes() | project.own_experiments()).items() if key == name}
     plan = plan_project(project, STAGES, files or None, _as_on_a_gpu if gigabytes else None)
     nodes = nodes_of(plan, name)
     for node in nodes:
         node.stage.check(node.params, node.placement)
-    wanted = max(node.placement.execution.devices for node in nodes)
-    devices = Devices(psutil.virtual_memory().total, 1, gpu=False)
-    if card:
-        devices = Devices(card, gpus or (wanted if gigabytes else len(machine.gpus())))
+    devices = _devices(nodes, gigabytes, gpus)
     found = estimates(project, nodes, devices)
     records = [_record(each) for each in found]
     if as_json:
@@ -45,6 +39,16 @@ def show_estimate(
     for each in found:
         if not each.fits:
             print(each.problem(), file=sys.stderr)
+
+
+def _devices(nodes: list[Node], gigabytes: float | None, gpus: int | None) -> Devices:
+    """The GPUs that the flags describe, by default as many as the experiment asks for. Without flags, this machine."""
+    if gigabytes:
+        return Devices(gigabytes * 1e9, gpus or max(node.placement.execution.devices for node in nodes))
+    own = Devices.of_this_machine()
+    if gpus and not own.gpu:
+        raise TonError("--gpus: this machine shows no GPU, so give the size of one too, as in `--gpu-memory 80`.")
+    return replace(own, count=gpus or own.count)
 
 
 def _record(estimate: Estimate) -> Record:
