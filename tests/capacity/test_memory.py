@@ -54,7 +54,7 @@ def peak_and_estimate(shape, prompts, tokens, checkpointing, rank, dtype, bits=N
     scales = [layer.state.absmax for layer in model.modules() if hasattr(layer, "state")]
     peak = sum(weight.nbytes for weight in (*model.parameters(), *scales)) + extra_bytes(steps, device())
     training = memory.Training(
-        dtype.itemsize, rank, checkpointing=checkpointing, fused=packed.launch_bound, four_bit=bits == 4
+        dtype.itemsize, rank, checkpointing=checkpointing, fused=packed.backend.fuses_norms, four_bit=bits == 4
     )
     return peak, sum(memory.training_step(memory.Shape.of(model.config, FAMILY), training, rollouts.batch).values())
 
@@ -79,7 +79,7 @@ def test_the_estimate_follows_each_familys_layers(project, tiny, family, checkpo
     packed, prompt = prompter.packed(model), Prompt("", "", (), tuple(range(64)), (), (1, 1))
     rows = [(prompt, (n,) * 128) for n in range(4)]
     peak = extra_bytes(lambda: torch.cat(packed.log_probs(model, rows)).sum().backward(), device())
-    training = memory.Training(4, 4, checkpointing=checkpointing, fused=packed.launch_bound)
+    training = memory.Training(4, 4, checkpointing=checkpointing, fused=packed.backend.fuses_norms)
     parts = memory.training_step(
         memory.Shape.of(config, prompter.family), training, memory.MicroBatch(1, 64, 0, (128,) * 4)
     )

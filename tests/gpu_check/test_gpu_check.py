@@ -12,7 +12,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from ton_pipeline.capacity.memory import Shape
 from ton_pipeline.gpu_check import equality
 from ton_pipeline.gpu_check.workload import FAMILY, REAL, TINY, Rollouts, random_model
-from ton_pipeline.packed import attention, kv_cache, varlen
+from ton_pipeline.packed import kv_cache
+from ton_pipeline.packed.backends.cuda import varlen
+from ton_pipeline.packed.backends.cuda.backend import EmulatedCudaBackend
 
 CPU = torch.device("cpu")
 
@@ -64,7 +66,7 @@ def test_a_misaligned_mask_and_a_wrong_cache_fail_in_both_precisions(monkeypatch
     assert "other results" in varlen.fault_of(top_left, CPU, torch.bfloat16, 16)
     monkeypatch.setattr(varlen, "one_by_one", top_left)
     advance = kv_cache.KvCache.advance
-    monkeypatch.setattr(kv_cache.KvCache, "advance", lambda self, rows, *rest: advance(self, [0] * len(rows), *rest))
+    monkeypatch.setattr(kv_cache.KvCache, "advance", lambda self, rows: advance(self, [0] * len(rows)))
     passed = {check.name: check.passed for check in equality.checks(TINY, CPU)}
     assert passed == {name: "GPU" not in name and "decoding" not in name for name in passed} != {}
 
@@ -72,9 +74,8 @@ def test_a_misaligned_mask_and_a_wrong_cache_fail_in_both_precisions(monkeypatch
 def test_a_layer_makes_one_attention_call_whatever_the_tree(monkeypatch):
     model, calls = random_model(TINY, CPU, torch.float32), []
     rollouts = Rollouts(TINY, model.config, 3, 40)
-    packed = rollouts.packed(model)
-    monkeypatch.setattr(attention, "one_by_one", lambda *arguments: calls.append(arguments[3]) or RIGHT(*arguments))
-    packed.work_as_on_a_gpu(attention.one_by_one)
+    packed = rollouts.packed(model, EmulatedCudaBackend)
+    monkeypatch.setattr(varlen, "one_by_one", lambda *arguments: calls.append(arguments[3]) or RIGHT(*arguments))
     packed.log_probs(model, rollouts.rows)
     windows, whole, branches = 4, 1, 24
     sequences = [len(lengths.query_ends) - 1 for lengths in calls]

@@ -11,7 +11,9 @@ from ton_pipeline.engines.factory import local_engine
 from ton_pipeline.models.families import ADAPTED
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.models.plain import GenerateEngine, PlainModel
-from ton_pipeline.packed import attention, kv_cache, varlen
+from ton_pipeline.packed import attention, backends, kv_cache
+from ton_pipeline.packed.backends.cuda import kv_cache as fixed_cache
+from ton_pipeline.packed.backends.cuda.backend import EmulatedCudaBackend
 from ton_pipeline.packed.sequences import Request
 from ton_pipeline.training import losses
 from ton_pipeline.training.settings import Tuning
@@ -44,7 +46,7 @@ def test_loss_and_gradients_equal_the_plain_ones(project, tiny, family, tuning, 
 
 @pytest.mark.parametrize("family", NEWER_FAMILIES)
 def test_decoding_equals_generate(project, tiny, family, monkeypatch):
-    monkeypatch.setattr(kv_cache, "FEWEST_ROWS", 2)
+    monkeypatch.setattr(fixed_cache, "FEWEST_ROWS", 2)
     monkeypatch.setattr(kv_cache, "FIRST_COLUMNS", 4)
     source = model_source(project, tiny(family))
     prompter, engine = source.prompter, local_engine(source)
@@ -57,8 +59,8 @@ def test_decoding_equals_generate(project, tiny, family, monkeypatch):
         GenerateEngine(source.load(), prompter).generate(requests, 40, 0),
         engine.generate(requests, 40, 0),
     )
-    engine.model.work_as_on_a_gpu(varlen.one_by_one)
-    for ours in (as_on_a_cpu, engine.generate(requests, 40, 0)):
+    monkeypatch.setattr(backends, "backend_for", lambda device: EmulatedCudaBackend)
+    for ours in (as_on_a_cpu, local_engine(source).generate(requests, 40, 0)):
         assert [each.ids for each in ours] == [each.ids for each in plain]
         for mine, theirs in zip(ours, plain, strict=True):
             assert mine.forced_log_probs == pytest.approx(theirs.forced_log_probs, abs=2e-4)

@@ -1,5 +1,4 @@
 import json
-import random
 import shutil
 from collections import Counter
 
@@ -13,11 +12,11 @@ from tests.tiny_models import FAMILIES
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines.factory import local_engine
 from ton_pipeline.models.plain import GenerateEngine, PlainModel
-from ton_pipeline.packed import decoding, kv_cache, varlen
-from ton_pipeline.packed.backends.cpu import adapters, drafts, lean_layers
+from ton_pipeline.packed import decoding, kv_cache
+from ton_pipeline.packed.backends.cuda import kv_cache as fixed_cache
 from ton_pipeline.packed.sequences import Request
+from ton_pipeline.stages.keys import Evaluate
 from ton_pipeline.stages.predictions import PredictionsParams
-from ton_pipeline.stages.predictions_keys import Evaluate
 from ton_pipeline.training.settings import Tuning
 from ton_pipeline.training.weights import trainable_model
 
@@ -38,10 +37,9 @@ def with_generation_config(folder, copy, **fields):
     return copy
 
 
-@pytest.mark.parametrize("as_on_a_gpu", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_equals_transformers_generate_in_every_mode(project, tiny, family, as_on_a_gpu, monkeypatch):
-    monkeypatch.setattr(kv_cache, "FEWEST_ROWS", 2)
+def test_equals_transformers_generate_in_every_mode(project, tiny, family, each_backend, monkeypatch):
+    monkeypatch.setattr(fixed_cache, "FEWEST_ROWS", 2)
     monkeypatch.setattr(kv_cache, "FIRST_COLUMNS", 4)  # so that the cache must grow
     source = model_source(project, tiny(family))
     forcing = source.prompter.forcing
@@ -49,8 +47,6 @@ def test_equals_transformers_generate_in_every_mode(project, tiny, family, as_on
     modes = [(short, ()), ((), ()), (forcing.opening, forcing.blank), (forcing.skip, ())]
     requests = [Request(prompt, 0, *mode) for prompt in prompts(source, project.root) for mode in modes]
     engine = local_engine(source)
-    if as_on_a_gpu:
-        engine.model.work_as_on_a_gpu(varlen.one_by_one)
     ours = engine.generate(requests, 32, 0)
     plain = GenerateEngine(source.load(), source.prompter).generate(requests, 32, 0)
     assert len({generation.ids for generation in plain}) > 8
@@ -59,44 +55,30 @@ def test_equals_transformers_generate_in_every_mode(project, tiny, family, as_on
         assert mine.forced_log_probs == pytest.approx(theirs.forced_log_probs, abs=1e-4)
 
 
-@pytest.mark.parametrize("merging_steps", [1, 100])
-def test_an_adapter_is_followed_as_it_trains(project, tiny, monkeypatch, merging_steps):
-    monkeypatch.setattr(lean_layers, "MERGING_STEPS", merging_steps)
-    source = model_source(project, tiny("qwen2"))
+@pytest.mark.parametrize("max_tokens", [32, 999])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_an_adapter_is_followed_as_it_trains(project, tiny, each_backend, family, max_tokens):
+    source = model_source(project, tiny(family))
     model = trainable_model(source, "base", Tuning(rank=2), 0)
     packed, prompt = source.packed(model), source.prompter.prompt(example(project.root, 0, images=0), think_prompt)
     engine, ids = decoding.PackedDecoder(packed), source.prompter.target("One, two.")
     for _ in range(2):
         for name, weight in model.named_parameters():
             weight.data += 0.1 * torch.randn_like(weight) * ("lora" in name)
-        (decoded,) = engine.generate([Request(prompt, forced=ids)], 32, 0)
+        (decoded,) = engine.generate([Request(prompt, forced=ids)], max_tokens, 0)
         assert decoded.forced_log_probs == pytest.approx(packed.log_probs(model, [(prompt, ids)])[0].tolist(), abs=1e-4)
 
 
-def test_in_bfloat16_only_long_rollouts_merge_their_adapter(project, tiny, monkeypatch):
-    source, merges, merged = model_source(project, tiny("qwen2")), [], adapters.merge
-    monkeypatch.setattr(adapters, "merge", lambda *given: merges.append(1) or merged(*given))
-    packed = source.packed(trainable_model(source, "base", Tuning(rank=2), 0).bfloat16())
-    prompt = source.prompter.prompt(example(project.root, 0, images=0), think_prompt)
-
-    def merges_in(engine, text):
-        merges.clear()
-        engine.generate([Request(prompt, forced=source.prompter.target(text))], 999, 0)
-        return bool(merges)
-
-    long, rollouts = "".join(random.Random(0).choices("abcdefgh", k=99)), decoding.PackedDecoder(packed, drafting=True)
-    assert not merges_in(decoding.PackedDecoder(packed), long)
-    assert [merges_in(rollouts, text) for text in (long, "a", "a")] == [True, True, False]  # by the batch before
-
-
-@pytest.mark.parametrize("rollout", [False, True])
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2"])
-def test_a_lean_step_in_bfloat16_is_as_near_to_float32_as_a_plain_pass(project, tiny, family, rollout):
+def test_decoding_in_bfloat16_is_as_near_to_float32_as_a_plain_pass(project, tiny, each_backend, family):
     source = model_source(project, tiny(family))
     model, ids = trainable_model(source, "base", Tuning(rank=2), 0), source.prompter.target("One, two, three. " * 4)
     for name, weight in model.named_parameters():
         weight.data += 0.1 * torch.randn_like(weight) * ("lora" in name or "bias" in name or "norm" in name)
         weight.data = weight.data.bfloat16().float()
+    head = model.get_output_embeddings()  # an engine leaves the image token out, so the plain pass must too
+    is_image = torch.arange(head.out_features) == source.prompter.image_id
+    head.bias = torch.nn.Parameter(-128.0 * is_image, requires_grad=False)
     prompt = source.prompter.prompt(example(project.root, 0, images=int(source.prompter.sees)), think_prompt)
     with torch.no_grad():
         (exact,) = PlainModel(model, source.prompter).log_probs(model, [(prompt, ids)])
@@ -104,43 +86,25 @@ def test_a_lean_step_in_bfloat16_is_as_near_to_float32_as_a_plain_pass(project, 
             weight.data = weight.data if "lora" in name else weight.data.bfloat16()
         with torch.autocast("cpu"):
             (plain,) = PlainModel(model, source.prompter).log_probs(model, [(prompt, ids)])
-            engine = decoding.PackedDecoder(source.packed(model), drafting=rollout)
+            engine = decoding.PackedDecoder(source.packed(model))
             (ours,) = engine.generate([Request(prompt, forced=ids)], 99, 0)
-    most = 1.5 if rollout else 1.2  # merging the adapter rounds each weight once more
-    assert (torch.tensor(ours.forced_log_probs) - exact).abs().mean() < most * (plain - exact).abs().mean()
+    assert (torch.tensor(ours.forced_log_probs) - exact).abs().mean() < 1.2 * (plain - exact).abs().mean()
 
 
-@pytest.mark.parametrize("temperature", [0, 0.3])
-@pytest.mark.parametrize("family", ["smolvlm", "qwen2"])
-def test_drafts_save_steps_and_change_no_completion(project, tiny, monkeypatch, family, temperature):
-    monkeypatch.setattr(kv_cache, "FIRST_COLUMNS", 4)
-    source, rejected, advance = model_source(project, tiny(family)), [], kv_cache.KvCache.advance
-    monkeypatch.setattr(kv_cache.KvCache, "advance", lambda *given: rejected.append(given[2]) or advance(*given))
-    plain, images = local_engine(source), int(source.prompter.sees)
-    drafting = decoding.PackedDecoder(plain.model, drafting=True)
-    asked = [example(project.root, 0, question, images=images) for question in ("Which?", "How many are red?")]
-    asked, steps = [source.prompter.prompt(each, think_prompt) for each in asked], Counter()
-    for seed, texts in enumerate([("I count 1, so 1.", "I count 22"), ("I count 1, so 3.", "I count 22, so 1.")] * 2):
-        requests = [Request(p, seed, tuple(source.prompter.encode(text))) for p in asked for text in texts]
-        results = []
-        for engine in (plain, drafting):
-            rejected.clear()
-            results.append(engine.generate(requests, 23, temperature))
-            steps[engine] += len(rejected)
-        for theirs, mine in zip(*results, strict=True):
-            assert (mine.ids, mine.truncated) == (theirs.ids, theirs.truncated)
-            assert mine.forced_log_probs == pytest.approx(theirs.forced_log_probs, abs=1e-4)
-    assert any(len(set(counts)) > 1 for counts in rejected)
-    assert steps[drafting] < 0.8 * steps[plain]
-
-
-def test_completions_that_defy_guessing_get_no_drafts():
-    drafter, ids, guessed = drafts.Drafter(), [], []
-    for tokens, expected in (([1, 2, 3] * 4, (1, 2, 3, 1, 2)), (range(10, 16), ())):
-        for token in tokens:
-            ids.append(token)
-            guessed.append(drafter.learn(ids))
-        assert drafter.drafts([(ids, guessed)]) == [expected]
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_decoding_with_an_adapter_changes_no_weight_and_no_later_result(project, tiny, each_backend, precision):
+    source = model_source(project, tiny("smolvlm"), precision=precision)
+    model = trainable_model(source, "base", Tuning(), 0)
+    for weight in model.parameters():
+        weight.data += 0.01 * weight.requires_grad
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    engine, prompt = decoding.PackedDecoder(source.packed(model)), prompts(source, project.root)[0]
+    short, long = (Request(prompt, forced=source.prompter.target(text)) for text in ("a", "One, two. " * 7))
+    first = engine.generate([long], 999, 0)
+    for _ in range(10):
+        engine.generate([short], 999, 0)
+    assert engine.generate([long], 999, 0) == first
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -203,10 +167,10 @@ def test_a_batch_is_split_to_fit_the_free_memory(project, tiny, monkeypatch):
     source = model_source(project, tiny("qwen2_5_vl"))
     asked, sizes = prompts(source, project.root), []
     requests = [Request(prompt, seed) for seed in range(2) for prompt in asked]
-    engine, start = local_engine(source), decoding.KvCache
+    engine, start = local_engine(source), kv_cache.KvCache.__init__
     whole = engine.generate(requests, 12, 1)
     row = 2 * 2 * 16 * 4 * (max(len(prompt.ids) for prompt in asked) + 12)  # sides, layers, key width, bytes, tokens
-    monkeypatch.setattr(decoding, "free_bytes", lambda device: 5 * row / decoding.CACHE_SHARE)
-    monkeypatch.setattr(decoding, "KvCache", lambda prefill, rows: sizes.append(rows) or start(prefill, rows))
+    monkeypatch.setattr(engine.model.backend, "free_bytes", lambda: 5 * row / decoding.CACHE_SHARE)
+    monkeypatch.setattr(kv_cache.KvCache, "__init__", lambda *given: sizes.append(given[-1]) or start(*given))
     assert engine.generate(requests, 12, 1) == whole
     assert sizes == [4, 4]

@@ -12,7 +12,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import TrainerCallback
 
 from ton_pipeline.machine import peak_bytes
-from ton_pipeline.packed.backends.cpu import threads
 
 
 def now() -> float:
@@ -33,7 +32,7 @@ def matmul_peak(dtype: torch.dtype, device: torch.device) -> float:
 
 
 def operation_counter() -> FlopCounterMode:
-    """It also counts products in place and those of oneDNN, which torch leaves out."""
+    """torch's FLOP counter, with the matmuls that it leaves out: those in place, and oneDNN's."""
     formulas = {
         torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * math.prod(left) * right[1],
         torch.ops.mkldnn._linear_pointwise: lambda rows, weight, *_, **__: 2 * math.prod(rows) * weight[0],
@@ -51,7 +50,6 @@ class Stopwatch:
     def begin(self) -> None:
         self._connection.send("ready")
         if self._connection.recv() == "count":  # counting is slow, so that round's time is not used
-            threads.MOST_AT_ONCE = 1  # the counter sees only this thread, and this round is the last
             self._counter = operation_counter()
             self._counter.__enter__()
         self._phases.clear()

@@ -9,8 +9,9 @@ import torch
 
 from ton_pipeline.models import four_bit
 from ton_pipeline.models.families import Family, auto_class
+from ton_pipeline.packed.backends.cuda.norms import can_fuse
 from ton_pipeline.packed.head import LOGITS
-from ton_pipeline.packed.norms import is_plain
+from ton_pipeline.packed.kv_cache import CacheSize
 
 Parts = dict[str, float]
 
@@ -58,32 +59,12 @@ class Tower:
 
 
 @dataclass(frozen=True)
-class Cached:
-    """What decoding keeps, in all layers together."""
-
-    keys: int
-    """The width of a token's keys."""
-    states: int
-    """The numbers in a sequence's linear-attention states."""
-
-    @classmethod
-    def of(cls, decoder: Any) -> Self:
-        attending = [layer.self_attn for layer in decoder.layers if hasattr(layer, "self_attn")]
-        recurrent = [layer.linear_attn for layer in decoder.layers if hasattr(layer, "linear_attn")]
-        keys = sum(each.o_proj.in_features // each.num_key_value_groups for each in attending)
-        return cls(
-            keys, sum(each.value_dim * each.head_k_dim + each.conv_dim * each.conv_kernel_size for each in recurrent)
-        )
-
-    def row(self, tokens: int, width: int) -> int:
-        return 2 * self.keys * tokens * width + 4 * self.states
-
-
-@dataclass(frozen=True)
 class Shape:
+    """The sizes of a model that its memory depends on."""
+
     text: Tower
     vision: Tower
-    cached: Cached
+    cached: CacheSize
     vocabulary: int
     patches_per_token: int
     parameters: int
@@ -107,7 +88,7 @@ class Shape:
         return cls(
             _text_tower(layers, text.hidden_size),
             _vision_tower(config, towers),
-            Cached.of(decoder),
+            CacheSize.of(decoder),
             text.vocab_size,
             family.patches_per_token(config),
             _count(model),
@@ -121,7 +102,7 @@ class Shape:
                 if isinstance(each, torch.nn.Linear)
             ),
             sum(map(_count, family.unused(model.model))),
-            is_plain(decoder.norm),
+            can_fuse(decoder.norm),
         )
 
     def weights(self, width: int, *, in_four_bits: bool = False) -> float:
@@ -172,6 +153,8 @@ def _count(module: torch.nn.Module) -> int:
 
 @dataclass(frozen=True)
 class Training:
+    """The settings of a training run that its memory depends on."""
+
     width: int
     """Bytes in a weight and in an activation: 2 for bfloat16, and 4 for float32."""
     rank: int = 0

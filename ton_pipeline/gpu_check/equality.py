@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ton_pipeline.gpu_check.plain import PlainComputation
 from ton_pipeline.gpu_check.workload import Rollouts, Size, random_model
-from ton_pipeline.packed import varlen
+from ton_pipeline.packed.backends.cuda import varlen
+from ton_pipeline.packed.backends.cuda.backend import EmulatedCudaBackend
+from ton_pipeline.packed.backends.plain import Backend
 from ton_pipeline.packed.decoding import PackedDecoder
 from ton_pipeline.packed.sequences import Request
 
@@ -52,10 +54,11 @@ def checks(size: Size, device: torch.device) -> Iterator[Check]:
             depth = model.model.language_model.layers[0].self_attn.head_dim
             yield Check("FlashAttention is in use", float(varlen.kernel_for(model.device, dtype, depth) is None), 0)
 
-        packed = rollouts.packed(model)
-        for way in ("", ", as on a GPU") if device.type == "cpu" else ("",):
-            if way:  # all but the kernel itself and the graphs
-                packed.work_as_on_a_gpu(varlen.one_by_one)
+        backends: dict[str, type[Backend] | None] = {"": None}
+        if device.type == "cpu":
+            backends[", as on a GPU"] = EmulatedCudaBackend
+        for way, backend in backends.items():
+            packed = rollouts.packed(model, backend)
             fast = _results(rollouts, model, packed.log_probs(model.train(), rollouts.rows))
             for name in right:
                 yield Check(f"{name}, {precision}{way}", _error(fast[name], right[name]), limits[name])

@@ -11,8 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import is_flash_attn_2_available
 
 from ton_pipeline.gpu_check.workload import FAMILY, Rollouts
+from ton_pipeline.packed.backends.cuda.attention import join_windows
+from ton_pipeline.packed.backends.cuda.varlen import kernel_for
 from ton_pipeline.packed.packing import Row
-from ton_pipeline.packed.varlen import kernel_for
 
 _UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -31,7 +32,7 @@ class PlainComputation:
         self.model.set_attn_implementation(self.attention)
         depth = model.model.visual.blocks[0].attn.head_dim
         if not yardstick and not packaged and kernel_for(model.device, model.dtype, depth):
-            FAMILY.join_windows(self.model.model)
+            join_windows(FAMILY.windowed_towers(self.model.model))
 
     def log_probs(self, rollouts: Rollouts, group: Sequence[Row], *, as_decoded: bool = False) -> list[Tensor]:
         """A group is one batch. Its padding is at the end, where causal attention needs no mask and is at its fastest.

@@ -41,7 +41,7 @@ def _training(model: Any, plain: PlainComputation, rollouts: Rollouts) -> dict[s
         for group in rollouts.groups:
             rollouts.loss(plain.log_probs(rollouts, group)).backward()
 
-    training = memory.Training(model.dtype.itemsize, fused=packed.launch_bound)
+    training = memory.Training(model.dtype.itemsize, fused=packed.backend.fuses_norms)
     parts = memory.training_step(memory.Shape.of(model.config, FAMILY), training, rollouts.batch)
     times = _compare(fast, one_group_at_a_time, model.device)
     held = sum(weight.nbytes * (1 + weight.requires_grad) for weight in model.parameters())

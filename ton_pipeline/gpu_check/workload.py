@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ton_pipeline.capacity.memory import MicroBatch
 from ton_pipeline.models.families import FAMILIES
+from ton_pipeline.packed.backends.plain import Backend
 from ton_pipeline.packed.model import PackedModel
 from ton_pipeline.packed.sequences import Ids, Prompt
 from ton_pipeline.training import losses
@@ -113,8 +114,8 @@ class Rollouts:
         self.advantage_B = torch.randn(len(self.rows), generator=generator)
         self.batch = MicroBatch(prompts, len(self.rows[0][0].ids), rows * columns, (tokens,) * ROLLOUTS)
 
-    def packed(self, model: Any) -> PackedModel:
-        return PackedModel(model, FAMILY, frozenset(), self.pixels.__getitem__)
+    def packed(self, model: Any, backend: type[Backend] | None = None) -> PackedModel:
+        return PackedModel(model, FAMILY, frozenset(), self.pixels.__getitem__, backend=backend)
 
     def loss(self, log_probs: list[Tensor]) -> Tensor:
         log_probs_BC = pad_sequence(log_probs, batch_first=True)

@@ -7,26 +7,28 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from ton_pipeline.packed.attention import TOWER
 from ton_pipeline.packed.linear_attention import follow_layouts
 
 NO_IMAGE = -1
 """The image token of a text-only model, which equals none of its tokens."""
 ADAPTED = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj in_proj_qkv in_proj_z out_proj"
-"""The last names of all that a family's `lora_targets` can match."""
+"""The names of all the layers that a family's `lora_targets` can match."""
 _PROJECTIONS = r"\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj"
 _LINEAR_ATTENTION = r"\.layers\.\d+\.linear_attn\.(in_proj_qkv|in_proj_z|out_proj)"
 
 
 class Family:
-    """`backbone` is the model without its head. Shapes: T tokens, N image tokens, D width, A position axes."""
+    """The models of one architecture, as the fast path and the processor must treat them.
+
+    `backbone` is the model without its head. Shapes: T tokens, N image tokens, D width, A position axes.
+    """
 
     language_model: str
     vision_modules: tuple[str, ...]
     unused_modules: tuple[str, ...] = ()
     coordinates = "unit"
     layer_types: tuple[str, ...] = ("full_attention",)
-    """Those that its packed rows have been checked with."""
+    """The kinds of layer that the fast path has been checked with, for this family."""
 
     @property
     def lora_targets(self) -> str:
@@ -34,6 +36,7 @@ class Family:
         return rf"model\.{self.language_model}{_PROJECTIONS}"
 
     def decoder(self, backbone: Any) -> Any:
+        """The language model."""
         return getattr(backbone, self.language_model)
 
     def limit_images(self, processor: Any, config: Any, min_pixels: int | None, max_pixels: int) -> dict[str, Any]:
@@ -66,6 +69,7 @@ class Family:
         return torch.arange(len(ids_T))[None]
 
     def language_inputs(self, positions_AT: Tensor, is_image_T: Tensor, features: Tensor | None) -> dict[str, Any]:
+        """The language model's arguments for positions, and for any deeper image features."""
         return {"position_ids": positions_AT}
 
     def token_inputs(self, decoder: Any, ids_T: Tensor, is_image_T: Tensor) -> dict[str, Any]:
@@ -73,19 +77,28 @@ class Family:
         return {}
 
     def no_mask(self, like: Tensor) -> Any:
-        """What stops transformers from building a dense mask."""
+        """An `attention_mask` that stops transformers from building a dense one."""
         return dict.fromkeys(self.layer_types) if len(self.layer_types) > 1 else like.new_empty(1, 1, 0, 0)
 
     def prepare(self, decoder: Any) -> None:
         """Makes the layers ready for packed rows."""
 
-    def join_windows(self, backbone: Any) -> None:
-        """Makes each layer of the vision tower attend in one call, where it would make one for each window."""
+    def windowed_towers(self, backbone: Any) -> list[nn.Module]:
+        """The vision towers that attend within windows, and can pass them all to one variable-length kernel."""
+        return []
+
+    def image_id(self, config: Any) -> int:
+        return image_token(config)
+
+    def never_sampled(self, config: Any) -> list[int]:
+        return placeholders(config)
 
     def unused(self, backbone: Any) -> list[nn.Module]:
+        """The parts that no text or image runs through."""
         return [module for name in self.unused_modules if (module := getattr(backbone, name))]
 
     def vision(self, backbone: Any) -> list[nn.Module]:
+        """The vision tower, and what projects its output for the language model."""
         return [module for name in self.vision_modules if (module := getattr(backbone, name))]
 
 
@@ -168,8 +181,8 @@ class QwenVl(Family):
     def language_inputs(self, positions_AT: Tensor, is_image_T: Tensor, features: Tensor | None) -> dict[str, Any]:
         return {"position_ids": positions_AT[:, None]}
 
-    def join_windows(self, backbone: Any) -> None:
-        backbone.visual.config._attn_implementation = TOWER
+    def windowed_towers(self, backbone: Any) -> list[nn.Module]:
+        return [backbone.visual]
 
 
 class Qwen3Vl(QwenVl):

@@ -1,4 +1,4 @@
-"""What lies between the input of a model's last MLP and its logits. Shapes: B positions, H the hidden state."""
+"""A model's last MLP, final norm and head, which can be run alone. Shapes: B positions, H the hidden size."""
 
 from typing import Any
 

@@ -1,166 +1,105 @@
-"""The embedded engine: decoding in which nothing is computed twice.
+"""Our own decoder, which the key `engine: transformers` selects. It computes nothing twice.
 
 Each prompt is prefilled once. Completions share a row of the batch for as long as they agree, and leave it when they
-end. So the mode `auto` costs nothing where it follows a forced mode.
+end. So the mode `auto` costs nothing where it follows a forced mode. Shapes: R rows, D width, A position axes.
 """
 
-import functools
-import math
 import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from ton_pipeline.capacity.memory import Cached
-from ton_pipeline.models.families import placeholders
 from ton_pipeline.packed import head
-from ton_pipeline.packed.backends.cpu import llama_layer
-from ton_pipeline.packed.backends.cpu.drafts import Drafter
-from ton_pipeline.packed.backends.cpu.llama_layer import Products
-from ton_pipeline.packed.backends.cpu.llama_step import LlamaStep
-from ton_pipeline.packed.graphs import Replay
-from ton_pipeline.packed.kv_cache import FixedKvCache, KvCache, Prefill, arrange
+from ton_pipeline.packed.forwards import temporary_forwards
+from ton_pipeline.packed.kv_cache import CacheSize, Prefill, arrange
 from ton_pipeline.packed.model import PackedModel
 from ton_pipeline.packed.sampling import Sample, extend
-from ton_pipeline.packed.sequences import Generation, Ids, Prompt, Request
+from ton_pipeline.packed.sequences import Generation, Prompt, Request
 
 CACHE_SHARE = 0.4
-"""Of a GPU's free memory. The cache exists twice while it grows, and the prefill needs room too."""
-
-
-def free_bytes(device: torch.device) -> float:
-    """A CPU's memory is no limit here, because rows that are never written take none."""
-    if device.type != "cuda":
-        return math.inf
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+"""Of the device's free memory. The cache exists twice while it grows, and the prefill needs room too."""
 
 
 class _Fork(NamedTuple):
-    """A row of the next step: this one's row, the first tokens of its draft, and one token that is new."""
+    """A row of the next step: the row of this step that it continues, and its new token."""
 
-    row: int
-    accepted: int
+    parent: int
     token: int
 
 
 class PackedDecoder:
-    def __init__(self, model: PackedModel, *, drafting: bool = False) -> None:
-        """`drafting` is for rollouts on a CPU. With it, time and rounding depend on what the engine wrote before."""
-        drafting = drafting and not model.launch_bound and all(map(llama_layer.fits, model.language_model.layers))
-        self.model, self._drafter = model, Drafter() if drafting else None
-        self._cached, self._never_sampled = Cached.of(model.language_model), placeholders(model.model.config)
-        self._steps: int | None = None
-        """How many the last batch took."""
-        self._replay = Replay() if model.device.type == "cuda" and not model.rope_follows_length else None
+    """An `Engine`. Its results depend on the weights and the requests alone, and not on any earlier call."""
+
+    def __init__(self, model: PackedModel) -> None:
+        self.model = model
+        self._cache_size = CacheSize.of(model.language_model)
+        self._never_sampled = model.family.never_sampled(model.model.config)
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
-        steps = self._steps if self._drafter and self._steps is not None else max_tokens
-        with self.model.lean.for_decoding(steps, may_round=self._drafter is not None) as products:
-            done: dict[int, Generation] = {}
-            lean = (
-                LlamaStep.of(self.model.language_model, products) if products and not self.model.launch_bound else None
-            )
-            for part in self._parts(requests, max_tokens):
-                generations = self._generate([requests[i] for i in part], max_tokens, temperature, products, lean)
-                done.update(zip(part, generations, strict=True))
-            return [done[index] for index in range(len(requests))]
+        done: dict[int, Generation] = {}
+        with temporary_forwards(self.model.backend.decoding_forwards(max_tokens)):
+            for batch in self._batches(requests, max_tokens):
+                generations = self._generate([requests[index] for index in batch], max_tokens, temperature)
+                done.update(zip(batch, generations, strict=True))
+        return [done[index] for index in range(len(requests))]
 
-    def _parts(self, requests: Sequence[Request], max_tokens: int) -> list[list[int]]:
-        """The requests in as few batches as the free memory allows. Those of one prompt stay together."""
+    def _batches(self, requests: Sequence[Request], max_tokens: int) -> list[list[int]]:
+        """The requests' indices, in as few batches as the free memory allows. Those of one prompt stay together."""
         by_prompt: dict[Prompt, list[int]] = {}
         for index, request in enumerate(requests):
             by_prompt.setdefault(request.prompt, []).append(index)
         longest = max(len(prompt.ids) for prompt in by_prompt) + max_tokens
-        row = self._cached.row(longest, self.model.model.dtype.itemsize)
-        most = CACHE_SHARE * free_bytes(self.model.device) / row
-        parts: list[list[int]] = []
+        row_bytes = self._cache_size.row(longest, self.model.model.dtype.itemsize)
+        most_rows = CACHE_SHARE * self.model.backend.free_bytes() / row_bytes
+        batches: list[list[int]] = []
         for indices in by_prompt.values():
-            if not parts or len(parts[-1]) + len(indices) > most:
-                parts.append([])
-            parts[-1] += indices
-        return parts
+            if not batches or len(batches[-1]) + len(indices) > most_rows:
+                batches.append([])
+            batches[-1] += indices
+        return batches
 
-    def _generate(
-        self,
-        requests: Sequence[Request],
-        max_tokens: int,
-        temperature: float,
-        products: Products,
-        lean: LlamaStep | None,
-    ) -> list[Generation]:
-        model, ends = self.model, self.model.end_ids
+    def _generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
+        model = self.model
         samples = [Sample(request, random.Random(request.seed)) for request in requests]
         prompts = list(dict.fromkeys(request.prompt for request in requests))
         rows = [[sample for sample in samples if sample.request.prompt is prompt] for prompt in prompts]
 
         pack = model.pack([(prompt, ()) for prompt in prompts])
-        prefill, last_R = Prefill(pack), torch.stack([path[-1] for path in pack.paths]).to(model.device)
-        hidden_RD, positions_AR = model.hidden(pack, prefill, products)[last_R], pack.positions_AT[:, last_R]
-        cache = (FixedKvCache if model.launch_bound else KvCache)(prefill, len(samples))
+        prefill = Prefill(pack)
+        last_R = torch.stack([path[-1] for path in pack.paths]).to(model.device)
+        hidden_RD = model.hidden(pack, prefill)[last_R]
+        positions_AR = pack.positions_AT[:, last_R]
+        cache = model.backend.kv_cache(prefill, len(samples))
         del prefill
 
-        hidden_RWD, self._steps = hidden_RD[:, None], 0
-        drafts: list[Ids] = [()] * len(rows)
-        while forks := self._choose(rows, drafts, hidden_RWD, max_tokens, temperature):
-            self._steps += 1
-            keys = list(forks)
-            keys = [keys[child] for child in arrange([key.row for key in keys])]
-            rows, parents = [forks[key] for key in keys], [key.row for key in keys]
-            rejected, drafts = [len(drafts[0]) - key.accepted for key in keys], [()] * len(rows)
-            if lean and self._drafter:
-                drafts = self._drafter.drafts([(first.ids, first.guessed) for first, *_ in rows])
-            cache.advance(parents, rejected, 1 + len(drafts[0]))
-            ids_RW = torch.tensor(
-                [(k.token, *draft) for k, draft in zip(keys, drafts, strict=True)], device=model.device
-            )
+        while samples_by_fork := self._sample(rows, hidden_RD, max_tokens, temperature):
+            forks = list(samples_by_fork)
+            forks = [forks[index] for index in arrange([fork.parent for fork in forks])]
+            rows = [samples_by_fork[fork] for fork in forks]
+            parents = [fork.parent for fork in forks]
+            cache.advance(parents)
+            ids_R = torch.tensor([fork.token for fork in forks], device=model.device)
             positions_AR = positions_AR[:, parents] + 1
-            if lean:
-                positions_AR += torch.tensor([key.accepted for key in keys])
-                hidden_RWD = lean(model.model.get_input_embeddings()(ids_RW), positions_AR, cache).to(hidden_RD.dtype)
-            else:
-                hidden_RWD = self._step(ids_RW[:, 0], positions_AR, cache, products)[:, None]
-        return [Generation(tuple(s.ids), s.ids[-1] not in ends, tuple(s.forced_log_probs)) for s in samples]
+            hidden_RD = model.backend.decode_step(model.run, ids_R, positions_AR, cache)
+        return [
+            Generation(tuple(sample.ids), sample.ids[-1] not in model.end_ids, tuple(sample.forced_log_probs))
+            for sample in samples
+        ]
 
-    def _choose(
-        self, rows: list[list[Sample]], drafts: list[Ids], hidden_RWD: Tensor, max_tokens: int, temperature: float
+    def _sample(
+        self, rows: list[list[Sample]], hidden_RD: Tensor, max_tokens: int, temperature: float
     ) -> dict[_Fork, list[Sample]]:
-        """Extends each sample for as long as it agrees with its row's draft, and by one more token."""
-        logits_TV = head.capped(self.model.model.lm_head(hidden_RWD.flatten(0, 1)), self.model.logit_cap).float()
+        """Gives each sample its next token, and groups those that go on."""
+        logits_RV = head.capped(self.model.model.lm_head(hidden_RD), self.model.logit_cap).float()
         for token in self._never_sampled:
-            logits_TV[:, token] = -torch.inf
-        forks, agreeing, width = dict[_Fork, list[Sample]](), dict(enumerate(rows)), hidden_RWD.shape[1]
-        for place in range(width):
-            logits_RV = logits_TV[[row * width + place for row in agreeing]] if width > 1 else logits_TV
-            extend(list(agreeing.values()), logits_RV, temperature)
-            extended, agreeing = agreeing, {}
-            for row, members in extended.items():
-                self._learn(members)
-                for sample in members:
-                    if (token := sample.ids[-1]) in self.model.end_ids or len(sample.ids) == max_tokens:
-                        continue
-                    if drafts[row][place : place + 1] == (token,):
-                        agreeing.setdefault(row, []).append(sample)
-                    else:
-                        forks.setdefault(_Fork(row, place, token), []).append(sample)
-            if not agreeing:
-                break
-        return forks
-
-    def _learn(self, members: list[Sample]) -> None:
-        """Once for each distinct token, or the second sample to write it would count as guessed."""
-        if self._drafter:
-            distinct = {sample.ids[-1]: sample.ids for sample in members}
-            guessed = {token: self._drafter.learn(ids) for token, ids in distinct.items()}
+            logits_RV[:, token] = -torch.inf
+        extend(rows, logits_RV, temperature)
+        forks: dict[_Fork, list[Sample]] = {}
+        for row, members in enumerate(rows):
             for sample in members:
-                sample.guessed.append(guessed[sample.ids[-1]])
-
-    def _step(self, ids_R: Tensor, positions_AR: Tensor, cache: KvCache, products: Products) -> Tensor:
-        step = functools.partial(self.model.run, layout=cache, products=products)
-        if not isinstance(cache, FixedKvCache):
-            return step(ids_R, positions_AR)
-        inputs = [pad(each, (0, cache.rows - len(ids_R))) for each in (ids_R, positions_AR)]
-        return (self._replay(step, cache.key, *inputs) if self._replay else step(*inputs))[: len(ids_R)]
+                if sample.ids[-1] not in self.model.end_ids and len(sample.ids) < max_tokens:
+                    forks.setdefault(_Fork(row, sample.ids[-1]), []).append(sample)
+        return forks

@@ -1,19 +1,42 @@
 """Keys and values for decoding, in rows that can fork and end. A linear-attention layer has a state in their place."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
-from ton_pipeline.packed.attention import Sight
+from ton_pipeline.packed.attention import AttentionSpec
 from ton_pipeline.packed.linear_attention import Updates, delta_rule
 from ton_pipeline.packed.packing import Pack
 
 FIRST_COLUMNS = 64
-FEWEST_ROWS = 64
-"""Of a step with fixed shapes. Fewer would be no faster on a GPU."""
+"""The room for completion tokens that a cache starts with. It doubles whenever it is full."""
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    """What decoding keeps for a model, in all its layers together."""
+
+    keys: int
+    """The width of a token's keys."""
+    states: int
+    """The numbers in a sequence's linear-attention states."""
+
+    @classmethod
+    def of(cls, decoder: Any) -> Self:
+        attending = [layer.self_attn for layer in decoder.layers if hasattr(layer, "self_attn")]
+        recurrent = [layer.linear_attn for layer in decoder.layers if hasattr(layer, "linear_attn")]
+        keys = sum(each.o_proj.in_features // each.num_key_value_groups for each in attending)
+        states = sum(each.value_dim * each.head_k_dim + each.conv_dim * each.conv_kernel_size for each in recurrent)
+        return cls(keys, states)
+
+    def row(self, tokens: int, width: int) -> int:
+        """The bytes of one sequence, with `width` bytes in each number of a key or a value."""
+        return 2 * self.keys * tokens * width + 4 * self.states
 
 
 class Prefill:
@@ -27,10 +50,12 @@ class Prefill:
         self.windows: set[int | None] = set()
         self.states: dict[tuple[int, str], Tensor] = {}
 
-    def attend(self, layer: int, query_1HTD: Tensor, key_1KTD: Tensor, value_1KTD: Tensor, sight: Sight) -> Tensor:
+    def attend(
+        self, layer: int, query_1HTD: Tensor, key_1KTD: Tensor, value_1KTD: Tensor, spec: AttentionSpec
+    ) -> Tensor:
         self.keys_and_values[layer] = key_1KTD[0], value_1KTD[0]
-        self.windows.add(sight.window)
-        return self._tree.attend(layer, query_1HTD, key_1KTD, value_1KTD, sight)
+        self.windows.add(spec.window)
+        return self._tree.attend(layer, query_1HTD, key_1KTD, value_1KTD, spec)
 
     def recent(self, layer: int, inputs_TC: Tensor, count: int) -> Sequence[Tensor]:
         recent = self._tree.recent(layer, inputs_TC, count)
@@ -67,7 +92,7 @@ class KvCache:
 
     @property
     def rows(self) -> int:
-        """The tokens that a step takes."""
+        """How many rows a step computes."""
         return len(self._visible_RC)
 
     def _allocate(self, like: Tensor, columns: int) -> None:
@@ -76,11 +101,11 @@ class KvCache:
             self._stores.append(like.new_empty(len(layers), 2, self._most_rows, heads, columns, depth))
             self._of_layer.update(zip(layers, self._stores[-1], strict=True))
 
-    def advance(self, parents: Sequence[int], rejected: Sequence[int], width: int) -> None:
-        """Makes row r a continuation of row `parents[r]`, less its last `rejected[r]` tokens, with room for `width`."""
-        live, used, before = len(self._visible_RC), self._visible_RC.shape[1] - min(rejected), self._stores
-        if used + width > before[0].shape[4]:
-            self._allocate(before[0], used + max(used - self._prompt_columns, width))
+    def advance(self, parents: Sequence[int]) -> None:
+        """Makes row r a continuation of row `parents[r]`, with room for one more token."""
+        (live, used), before = self._visible_RC.shape, self._stores
+        if used == before[0].shape[4]:
+            self._allocate(before[0], 2 * used - self._prompt_columns)
             for new, old in zip(self._stores, before, strict=True):
                 new[:, :, :live, :, :used] = old[:, :, :live, :, :used]
         # A row that is read here is never one that is written: see `arrange`.
@@ -92,10 +117,8 @@ class KvCache:
             rows_M, parents_M = torch.tensor([list(moved), list(moved.values())], device=self._visible_RC.device)
             for states in self._states.values():
                 states[rows_M] = states[parents_M]
-        visible_RC = self._visible_RC[list(parents), :used]
-        if max(rejected) > min(rejected):
-            visible_RC &= torch.arange(used) < self._visible_RC.shape[1] - torch.tensor(rejected)[:, None]
-        self._visible_RC = visible_RC = torch.cat([visible_RC, visible_RC.new_ones(len(parents), width)], dim=1)
+        inherited_RC = self._visible_RC[list(parents)]
+        self._visible_RC = visible_RC = torch.cat([inherited_RC, inherited_RC.new_ones(len(parents), 1)], dim=1)
         for window in self._windows:
             seen_RC = visible_RC & (visible_RC.flip(1).cumsum(1).flip(1) <= window) if window else visible_RC
             self._mask(window, torch.where(seen_RC, 0.0, -torch.inf).to(self._stores[0].dtype))
@@ -103,24 +126,21 @@ class KvCache:
     def _mask(self, window: int | None, bias_RC: Tensor) -> None:
         self._biases[window] = bias_RC
 
-    def contents(self) -> tuple[Tensor, Tensor]:
-        """The store and each row's visible columns, for a step that attends by itself. All layers must be alike."""
-        (store,) = self._stores
-        return store, self._visible_RC
-
     def _write(self, layer: int, key_RKD: Tensor, value_RKD: Tensor) -> Tensor:
         """Returns the layer's keys and values, with these as the newest."""
         states_2RKCD = self._of_layer[layer][:, : self.rows, :, : self._visible_RC.shape[1]]
         states_2RKCD[0, :, :, -1], states_2RKCD[1, :, :, -1] = key_RKD, value_RKD
         return states_2RKCD
 
-    def attend(self, layer: int, query_1HTD: Tensor, key_1KTD: Tensor, value_1KTD: Tensor, sight: Sight) -> Tensor:
+    def attend(
+        self, layer: int, query_1HTD: Tensor, key_1KTD: Tensor, value_1KTD: Tensor, spec: AttentionSpec
+    ) -> Tensor:
         keys_RKCD, values_RKCD = self._write(layer, key_1KTD[0].transpose(0, 1), value_1KTD[0].transpose(0, 1))
         # The query heads that share a key head become its queries, so no key is copied.
         _, heads, rows, depth = query_1HTD.shape
         query_RKGD = query_1HTD[0].transpose(0, 1).reshape(rows, key_1KTD.shape[1], -1, depth).to(keys_RKCD.dtype)
-        bias = self._biases[sight.window][: self.rows, None, None]
-        output = scaled_dot_product_attention(query_RKGD, keys_RKCD, values_RKCD, bias, scale=sight.scale)
+        bias = self._biases[spec.window][: self.rows, None, None]
+        output = scaled_dot_product_attention(query_RKGD, keys_RKCD, values_RKCD, bias, scale=spec.scale)
         return output.reshape(1, rows, heads, depth)
 
     def recent(self, layer: int, inputs_TC: Tensor, count: int) -> Sequence[Tensor]:
@@ -132,40 +152,6 @@ class KvCache:
         read, last = delta_rule([each[:, None] for each in updates], states)
         states.copy_(last)
         return read[:, 0]
-
-
-class FixedKvCache(KvCache):
-    """Its steps have the same shapes and addresses for as long as `key` stays, so that a GPU can replay them.
-
-    A step reads every column under a mask, and takes some rows that are not alive, whose results are dropped.
-    """
-
-    @property
-    def rows(self) -> int:
-        return min(self._most_rows, max(FEWEST_ROWS, 1 << (len(self._visible_RC) - 1).bit_length()))
-
-    @property
-    def key(self) -> Hashable:
-        return self._allocation, self.rows
-
-    def _allocate(self, like: Tensor, columns: int) -> None:
-        columns += -columns % 16  # CUDA's kernel would copy a mask of another width
-        super()._allocate(like, columns)
-        for store in self._stores:
-            store.zero_()  # a mask would not hide a NaN
-        self._allocation, self._newest = object(), like.new_zeros(1, dtype=torch.long)
-        self._biases = {window: like.new_zeros(self._most_rows, columns) for window in self._windows}
-
-    def _mask(self, window: int | None, bias_RC: Tensor) -> None:
-        (live, used), kept_RC = bias_RC.shape, self._biases[window]
-        kept_RC[:live, :used], kept_RC[:live, used:] = bias_RC, -torch.inf
-        self._newest.fill_(used - 1)
-
-    def _write(self, layer: int, key_RKD: Tensor, value_RKD: Tensor) -> Tensor:
-        states_2RKCD = self._of_layer[layer][:, : self.rows]
-        for states_RKCD, new_RKD in zip(states_2RKCD, (key_RKD, value_RKD), strict=True):
-            states_RKCD.index_copy_(2, self._newest, new_RKD[:, :, None].to(states_RKCD.dtype))
-        return states_2RKCD
 
 
 def arrange(parents: Sequence[int]) -> list[int]:

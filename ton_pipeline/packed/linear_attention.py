@@ -5,7 +5,6 @@ So a tree is cut at its forks, and each piece starts from a copy of the state th
 Shapes: T tokens, R rows, C channels, H heads, and a state is [H, key depth, value depth].
 """
 
-import functools
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
@@ -15,9 +14,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, silu, softplus
 from torch.nn.utils.rnn import pad_sequence
 
+from ton_pipeline.packed.forwards import original_forward, set_forward
+
 
 class Updates(NamedTuple):
-    """Each has a row for each token."""
+    """The inputs of the delta rule. Each has a row for each token."""
 
     query: Tensor
     key: Tensor
@@ -27,6 +28,8 @@ class Updates(NamedTuple):
 
 
 class Recurrence(Protocol):
+    """What a linear-attention layer needs of a layout."""
+
     def recent(self, layer: int, inputs_TC: Tensor, count: int) -> Sequence[Tensor]:
         """The last `count` inputs on each token's path, ending with its own. Before the first there are zeros."""
 
@@ -35,21 +38,20 @@ class Recurrence(Protocol):
 
 
 def follow_layouts(decoder: nn.Module) -> None:
-    """A layer that is called without a layout works as before."""
+    """Makes the linear-attention layers take a layout. One that is called without it works as before."""
     for name, layer in decoder.named_modules():
         if name.endswith(".linear_attn"):
-            vars(layer).update(forward=functools.partial(_forward, layer))
+            set_forward(layer, _forward)
 
 
 def _forward(layer: Any, hidden_states: Tensor, *args: Any, layout: Recurrence | None = None, **options: Any) -> Tensor:
     if layout is None:
-        plain: Tensor = type(layer).forward(layer, hidden_states, *args, **options)
-        return plain
+        return original_forward(layer, hidden_states, *args, **options)
     hidden_TD, taps_WC = hidden_states[0], layer.conv1d.weight[:, 0].T
     recent = layout.recent(layer.layer_idx, layer.in_proj_qkv(hidden_TD), len(taps_WC))
-    mixed_TC = functools.reduce(
-        lambda total, each: total.addcmul(*each), zip(recent, taps_WC, strict=True), taps_WC.new_zeros(1).float()
-    )
+    mixed_TC = taps_WC.new_zeros(1).float()  # the short convolution, along each token's path
+    for inputs_TC, tap_C in zip(recent, taps_WC, strict=True):
+        mixed_TC = mixed_TC.addcmul(inputs_TC, tap_C)
     query, key, value = silu(mixed_TC.to(recent[0].dtype)).split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
     updates = Updates(
         query.unflatten(-1, (-1, layer.head_k_dim)),
@@ -85,7 +87,8 @@ class Pieces:
         depth, levels = {-1: -1}, list[list[range]]()
         for before, last in pairwise(sorted({-1, *forks, *ends})):
             depth[last] = depth[parents[before + 1]] + 1
-            levels += [[]] * (depth[last] == len(levels))
+            if depth[last] == len(levels):
+                levels.append([])
             levels[depth[last]].append(range(before + 1, last + 1))
         self._levels, self.number = [], {-1: 0}
         """Of the piece that ends at a token, among the states that `recur` returns."""

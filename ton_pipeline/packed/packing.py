@@ -4,7 +4,6 @@ The rows form a tree. A group shares its prompt, skips share their empty think b
 everything, and questions about one image share that image.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -15,15 +14,14 @@ from torch import Tensor
 
 from ton_pipeline.packed.attention import Branch, TreeLayout
 from ton_pipeline.packed.sequences import Ids, Prompt
-from ton_pipeline.packed.varlen import Kernel
 
 Row = tuple[Prompt, Ids]
-UNEVEN = 1.2
-"""The most tokens in a part of a divided pack, relative to an even share."""
 
 
 @dataclass(frozen=True)
 class Pack:
+    """Rows as one sequence of T tokens, with their positions on each of A axes."""
+
     ids_T: Tensor
     positions_AT: Tensor
     images: list[Path]
@@ -38,8 +36,9 @@ def pack_rows(
     positions: Callable[[Prompt], Tensor],
     image_id: int,
     device: torch.device,
-    kernel: Kernel | None = None,
+    tree_layout: Callable[[Sequence[Branch], Tensor, torch.device], TreeLayout] = TreeLayout,
 ) -> Pack:
+    """In sorted order, each row shares its longest prefix with the row before it, and adds the rest as a branch."""
     numbers: dict[tuple[Path, ...], int] = {}
     prompts: dict[Prompt, tuple[Ids, Tensor]] = {}
     for prompt, _ in rows:
@@ -47,7 +46,7 @@ def pack_rows(
             # All images have the same token id, so for comparing rows each prompt's images get an id of their own.
             number = numbers.setdefault(prompt.images, -1 - len(numbers))
             prompts[prompt] = tuple(number if token == image_id else token for token in prompt.ids), positions(prompt)
-    spelled = [prompts[prompt][0] + completion for prompt, completion in rows]
+    sequences = [prompts[prompt][0] + completion for prompt, completion in rows]
 
     ids: list[int] = []
     images: list[Path] = []
@@ -55,8 +54,8 @@ def pack_rows(
     paths = [torch.empty(0, dtype=torch.long)] * len(rows)
     previous: Ids = ()
     path = paths[0]
-    for index in sorted(range(len(rows)), key=spelled.__getitem__):
-        (prompt, completion), tokens = rows[index], spelled[index]
+    for index in sorted(range(len(rows)), key=sequences.__getitem__):
+        (prompt, completion), tokens = rows[index], sequences[index]
         shared = len(commonprefix([previous, tokens]))
         new = tokens[shared:]
         path = paths[index] = torch.cat([path[:shared], torch.arange(len(ids), len(ids) + len(new))])
@@ -69,24 +68,4 @@ def pack_rows(
             ids += (image_id if token < 0 else token for token in new)
             branches.append(Branch(path, len(new)))
     ids_T, positions_AT = torch.tensor(ids), torch.cat(places, dim=1).to(device)
-    return Pack(ids_T.to(device), positions_AT, images, TreeLayout(branches, ids_T == image_id, device, kernel), paths)
-
-
-def divide(pack: Pack, count: int) -> list[list[int]]:
-    """Its rows in `count` parts of about equal work, or in one where that cannot be. A part repeats what it shares."""
-    ends = sorted((int(path[-1]), len(path), row) for row, path in enumerate(pack.paths))
-
-    def parts(most_tokens: int) -> list[list[int]]:
-        filled: list[list[int]] = []
-        start = 0
-        for end, length, row in ends:
-            if not filled or end - start > most_tokens:
-                filled.append([])
-                start = end - length
-            filled[-1].append(row)
-        return filled
-
-    sizes = range(max(length for _, length, _ in ends), int(UNEVEN * len(pack.ids_T) / count) + 1)
-    least = bisect_left(sizes, True, key=lambda size: len(parts(size)) <= count)
-    found = parts(sizes[least]) if least < len(sizes) else []
-    return found if len(found) == count else [list(range(len(ends)))]
+    return Pack(ids_T.to(device), positions_AT, images, tree_layout(branches, ids_T == image_id, device), paths)

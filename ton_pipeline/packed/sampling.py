@@ -11,12 +11,12 @@ from ton_pipeline.packed.sequences import Request
 
 @dataclass
 class Sample:
+    """A completion while it is being decoded."""
+
     request: Request
     rng: random.Random
     ids: list[int] = field(default_factory=list)
     forced_log_probs: list[float] = field(default_factory=list)
-    guessed: list[bool] = field(default_factory=list)
-    """For each token, whether a drafter would have guessed it."""
 
 
 def extend(rows: list[list[Sample]], logits_RV: Tensor, temperature: float) -> None:

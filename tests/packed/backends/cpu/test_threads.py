@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 
 from tests.helpers import SKIP, example, model_source
 from ton_pipeline.answers.prompts import think_prompt
+from ton_pipeline.bench.stopwatch import operation_counter
 from ton_pipeline.models import token_rows
-from ton_pipeline.packed import model as packed_module
 from ton_pipeline.packed import packing
-from ton_pipeline.packed.backends.cpu import lean_layers
-from ton_pipeline.packed.backends.cpu.threads import side_by_side
+from ton_pipeline.packed.backends.cpu import backend, dividing
+from ton_pipeline.packed.backends.cpu.dividing import divide
+from ton_pipeline.packed.backends.cpu.threads import in_parallel
 from ton_pipeline.packed.sequences import Prompt
 from ton_pipeline.training.settings import Tuning
 from ton_pipeline.training.weights import trainable_model
@@ -26,7 +27,7 @@ def two_threads():
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_passes_side_by_side_equal_those_in_turn(two_threads, autocast):
+def test_passes_in_parallel_equal_those_in_turn(two_threads, autocast):
     layer, inputs, seen = torch.nn.Linear(64, 64), torch.randn(4, 8, 64), set()
     both_run = threading.Barrier(2, timeout=60)
 
@@ -36,14 +37,14 @@ def test_passes_side_by_side_equal_those_in_turn(two_threads, autocast):
         return layer(rows)
 
     with torch.autocast("cpu", torch.bfloat16, autocast):
-        ours, plain = side_by_side(compute, list(inputs)), [layer(rows) for rows in inputs]
+        ours, plain = in_parallel(compute, list(inputs)), [layer(rows) for rows in inputs]
     assert (seen, torch.get_num_threads()) == ({1}, 2)
     torch.testing.assert_close(ours, plain)
     assert not any(each.requires_grad for each in ours)
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl"])
-def test_images_encoded_side_by_side_give_the_same_log_probabilities(two_threads, project, tiny, family):
+def test_images_encoded_in_parallel_give_the_same_log_probabilities(two_threads, project, tiny, family):
     source = model_source(project, tiny(family))
     examples = [example(project.root, n, size=(64 + 32 * n, 64)) for n in range(3)]
     rows = [(source.prompter.prompt(each, think_prompt), source.prompter.target(SKIP)) for each in examples]
@@ -67,10 +68,10 @@ def test_a_divided_pass_equals_the_whole(two_threads, project, tiny, monkeypatch
     prompts = [source.prompter.prompt(each, think_prompt) for each in asked]
     rows = [(p, source.prompter.target(text * 20)) for text in ("Two. ", "One. ", "Two. ", "Six. ") for p in prompts]
     packed, trained = source.packed(model), [weight for weight in model.parameters() if weight.requires_grad]
-    monkeypatch.setattr(lean_layers, "IN_PASSES", (torch.float32,))
-    monkeypatch.setattr(packed_module, "divide", lambda *given: divided.append(packing.divide(*given)) or divided[-1])
+    monkeypatch.setattr(backend, "FUSED_PASS_DTYPES", (torch.float32,))
+    monkeypatch.setattr(dividing, "divide", lambda *given: divided.append(divide(*given)) or divided[-1])
     for fewest in (10**6, 1):
-        monkeypatch.setattr(packed_module, "FEWEST_TOKENS", fewest)
+        monkeypatch.setattr(dividing, "FEWEST_TOKENS", fewest)
         log_probs = packed.log_probs(model, rows, 0.8)
         loss = sum(n * row.mean() for n, row in enumerate(log_probs))
         with torch.no_grad(), model.disable_adapter():
@@ -91,20 +92,26 @@ ROWS = st.tuples(st.sampled_from(PROMPTS), st.lists(st.integers(0, 2), max_size=
 @given(st.lists(ROWS, min_size=1, max_size=16), st.integers(1, 4))
 def test_each_row_is_in_one_part_and_no_part_is_much_above_its_share(rows, count):
     whole = packed_text(rows)
-    parts = packing.divide(whole, count)
+    parts = divide(whole, count)
     assert sorted(row for part in parts for row in part) == list(range(len(rows)))
     assert len(parts) in (1, count)
     sizes = [len(packed_text([rows[row] for row in part]).ids_T) for part in parts]
-    assert max(sizes) <= packing.UNEVEN * len(whole.ids_T) / len(parts)
+    assert max(sizes) <= dividing.UNEVEN * len(whole.ids_T) / len(parts)
 
 
 def test_a_pack_with_one_long_thought_stays_whole():
     skips, thoughts = [(p, (1,)) for p in PROMPTS], [(p, (2,) * 100) for p in PROMPTS]
-    assert len(packing.divide(packed_text(skips + thoughts[:1]), 2)) == 1
-    assert len(packing.divide(packed_text(skips + thoughts[:2]), 2)) == 2
+    assert len(divide(packed_text(skips + thoughts[:1]), 2)) == 1
+    assert len(divide(packed_text(skips + thoughts[:2]), 2)) == 2
+
+
+def test_the_benchmark_counts_the_operations_of_every_pass(two_threads):
+    with operation_counter() as counter:
+        in_parallel(lambda rows: rows @ torch.ones(4, 5), list(torch.ones(2, 3, 4)))
+    assert counter.get_total_flops() == 2 * (2 * 3 * 4 * 5)
 
 
 def test_a_pass_that_fails_raises_in_the_caller(two_threads):
     with pytest.raises(ZeroDivisionError):
-        side_by_side(lambda n: torch.tensor(1 / n), [1, 0, 2])
-    assert side_by_side(torch.tensor, [1, 2]) == [1, 2]
+        in_parallel(lambda n: torch.tensor(1 / n), [1, 0, 2])
+    assert in_parallel(torch.tensor, [1, 2]) == [1, 2]

@@ -1,1 +1,1 @@
-"""The fast path's tuning for CPUs."""
+"""The backend for CPUs. It needs no compiler, and deleting this folder costs only speed."""

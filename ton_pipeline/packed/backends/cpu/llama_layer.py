@@ -1,53 +1,55 @@
-"""The decoder layer of Llama and Qwen2 in four products, where transformers makes seven. It is for a CPU.
+"""The decoder layer of Llama and Qwen2 in four matmuls, where transformers makes seven.
 
 h = x + O attention(rotate(Q n), rotate(K n), V n), with n = norm(x)
 y = h + Down(silu(Gate m) · Up m), with m = norm(h)
 """
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from ton_pipeline.packed.attention import Sight
-from ton_pipeline.packed.backends.cpu.llama_ops import norm, rotated_heads, swiglu
+from ton_pipeline.packed.attention import AttentionSpec
+from ton_pipeline.packed.backends.cpu.fused_linear import LinearGroup
+from ton_pipeline.packed.backends.cpu.fused_ops import rms_norm, rotated_heads, swiglu
+from ton_pipeline.packed.forwards import Forward, original_forward
 
-Product = Callable[[Tensor], Tensor]
-Products = Mapping[nn.Module, Sequence[Product]]
-"""For each decoder layer, what computes its `projections`."""
+LayerLinears = Mapping[nn.Module, Sequence[Forward]]
+"""For each decoder layer, a function for each of its `linear_groups`."""
 
 
 def fits(layer: Any) -> bool:
     return (
         type(layer).__name__ in ("LlamaDecoderLayer", "Qwen2DecoderLayer")
         and layer.mlp.config.hidden_act == "silu"
-        and all(weight.is_cpu and weight.is_floating_point() for weight in layer.parameters())
+        and all(weight.is_floating_point() for weight in layer.parameters())
     )
 
 
-def projections(layer: Any) -> list[tuple[nn.Module, ...]]:
+def linear_groups(layer: Any) -> list[LinearGroup]:
     """Its linear layers, grouped by their input."""
-    own, mlp = layer.self_attn, layer.mlp
-    return [(own.q_proj, own.k_proj, own.v_proj), (own.o_proj,), (mlp.gate_proj, mlp.up_proj), (mlp.down_proj,)]
+    attn, mlp = layer.self_attn, layer.mlp
+    return [(attn.q_proj, attn.k_proj, attn.v_proj), (attn.o_proj,), (mlp.gate_proj, mlp.up_proj), (mlp.down_proj,)]
 
 
 def norms(layer: Any) -> tuple[nn.Module, ...]:
     return layer.input_layernorm, layer.post_attention_layernorm
 
 
-def accept_products(layer: nn.Module) -> None:
-    """A call that brings no `products` goes to transformers' own code."""
-    vars(layer).update(forward=functools.partial(_forward, layer))
+def forward(layer: Any, hidden_1TD: Tensor, *args: Any, linears: LayerLinears | None = None, **options: Any) -> Tensor:
+    """A call that brings no `linears` goes to transformers' own code.
 
+    They come as an argument so that a layer which activation checkpointing runs again gets them again.
+    """
+    if not linears:
+        return original_forward(layer, hidden_1TD, *args, **options)
+    qkv, out, gate_and_up, down = linears[layer]
+    attn, hidden_TD = layer.self_attn, hidden_1TD.squeeze(0)
 
-def _forward(layer: Any, hidden_1TD: Tensor, *args: Any, products: Products | None = None, **options: Any) -> Tensor:
-    if not products:
-        output: Tensor = type(layer).forward(layer, hidden_1TD, *args, **options)
-        return output
-    (qkv, out, gate_and_up, down), own, hidden_TD = products[layer], layer.self_attn, hidden_1TD.squeeze(0)
-    heads_THD = qkv(norm(layer.input_layernorm, hidden_TD)).view(len(hidden_TD), -1, own.head_dim)
-    query, key, value = rotated_heads(heads_THD, own.config.num_key_value_heads, *options["position_embeddings"])
-    attended = options["layout"].attend(own.layer_idx, query, key, value, Sight(own.scaling))
+    heads_THD = qkv(rms_norm(layer.input_layernorm, hidden_TD)).view(len(hidden_TD), -1, attn.head_dim)
+    query, key, value = rotated_heads(heads_THD, attn.config.num_key_value_heads, *options["position_embeddings"])
+    attended = options["layout"].attend(attn.layer_idx, query, key, value, AttentionSpec(attn.scaling))
     hidden_TD = hidden_TD + out(attended.reshape(len(hidden_TD), -1))
-    return (hidden_TD + down(swiglu(gate_and_up(norm(layer.post_attention_layernorm, hidden_TD)))))[None]
+
+    gated_TI = swiglu(gate_and_up(rms_norm(layer.post_attention_layernorm, hidden_TD)))
+    return (hidden_TD + down(gated_TI))[None]

@@ -1,4 +1,4 @@
-"""Independent passes side by side on a CPU. A core that has a pass to itself never waits for another."""
+"""Independent passes in parallel threads. A core that has a pass to itself never waits for another."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,25 +7,29 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-MOST_AT_ONCE = 4
+MOST_WORKERS = 4
 """Each pass reads all of the weights, and holds activations of its own."""
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-def among_ranks() -> bool:
+def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def at_once(passes: int) -> int:
-    """How many run at a time, with equal shares of torch's threads. A sharded model's hooks must run in order."""
-    most = 1 if among_ranks() else max(1, min(passes, MOST_AT_ONCE))
+def workers_for(passes: int) -> int:
+    """How many of the passes run at a time, with equal shares of torch's threads."""
+    # A sharded model's hooks must run in order, and a dispatch mode, such as a FLOP counter, sees only its own thread.
+    if is_distributed() or is_in_torch_dispatch_mode():
+        return 1
+    most = max(1, min(passes, MOST_WORKERS))
     return max(count for count in range(1, most + 1) if torch.get_num_threads() % count == 0)
 
 
-def side_by_side(compute: Callable[[T], Tensor], items: Sequence[T], trained: Sequence[Tensor] = ()) -> list[Tensor]:
-    """Only the `trained` weights get gradients, and the backward passes run side by side too."""
+def in_parallel(compute: Callable[[T], Tensor], items: Sequence[T], trained: Sequence[Tensor] = ()) -> list[Tensor]:
+    """`compute` of each item. Only the `trained` weights get gradients, and the backward passes run in parallel too."""
     if trained and torch.is_grad_enabled():
         return list(_Passes.apply(compute, items, *trained))
     return _map(compute, items, gradients=False)
@@ -50,7 +54,7 @@ class _Passes(torch.autograd.Function):
 
 
 def _map(compute: Callable[[T], R], items: Sequence[T], *, gradients: bool) -> list[R]:
-    threads, workers = torch.get_num_threads(), at_once(len(items))
+    threads, workers = torch.get_num_threads(), workers_for(len(items))
     dtype, autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
 
     def one(item: T) -> R:
@@ -70,7 +74,7 @@ def _map(compute: Callable[[T], R], items: Sequence[T], *, gradients: bool) -> l
 
 @functools.cache
 def _pool(workers: int, share: int) -> ThreadPoolExecutor:
-    """It is kept, because oneDNN remembers in each thread how it made a product."""
+    """A pool is kept, because oneDNN caches its matmul plans in each thread."""
 
     def take_share() -> None:
         torch.get_num_threads()  # a thread's first use of torch would overwrite the setting

@@ -1,4 +1,4 @@
-"""What lies between the products of a Llama layer, with its gradients written out.
+"""RMSNorm, rotary embedding and SwiGLU, with their backward passes.
 
 On a CPU each operation is a pass over memory, and autograd would make more of them.
 """
@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 
-def norm(layer: Any, hidden_TD: Tensor) -> Tensor:
+def rms_norm(layer: Any, hidden_TD: Tensor) -> Tensor:
     """An RMS norm whose weight is frozen."""
-    normed_TD: Tensor = _Norm.apply(hidden_TD, layer.weight.detach(), layer.variance_epsilon)
+    normed_TD: Tensor = _RmsNorm.apply(hidden_TD, layer.weight.detach(), layer.variance_epsilon)
     return normed_TD
 
 
-class _Norm(torch.autograd.Function):
+class _RmsNorm(torch.autograd.Function):
     """y = w x r with r = 1 / sqrt(mean(x²) + ε), so dx = r (g - x r² mean(g x)) with g = w dy."""
 
     @staticmethod
@@ -56,18 +56,19 @@ class _Swiglu(torch.autograd.Function):
     def backward(context: Any, *gradients: Any) -> Tensor:
         both_TI, active_TI = context.saved_tensors
         result_TI = torch.empty_like(both_TI)
-        (gate_TI, up_TI), (of_gate_TI, of_up_TI) = both_TI.chunk(2, dim=1), result_TI.chunk(2, dim=1)
-        torch.mul(gradients[0], active_TI, out=of_up_TI)
-        torch.mul(gradients[0], up_TI, out=of_gate_TI)
-        torch.ops.aten.silu_backward(of_gate_TI, gate_TI, grad_input=of_gate_TI)
+        (gate_TI, up_TI), (d_gate_TI, d_up_TI) = both_TI.chunk(2, dim=1), result_TI.chunk(2, dim=1)
+        torch.mul(gradients[0], active_TI, out=d_up_TI)
+        torch.mul(gradients[0], up_TI, out=d_gate_TI)
+        torch.ops.aten.silu_backward(d_gate_TI, gate_TI, grad_input=d_gate_TI)
         return result_TI
 
 
 def rotated_heads(heads_THD: Tensor, key_heads: int, cos_1TD: Tensor, sin_1TD: Tensor) -> list[Tensor]:
     """Queries, keys and values, each [1, heads, T, D]. The first two have the rotary embedding."""
     first_1TD, second_1TD = sin_1TD.chunk(2, dim=2)
-    turn = cos_1TD.transpose(0, 1), torch.cat([-first_1TD, second_1TD], dim=2).transpose(0, 1)
-    return [each.transpose(0, 1)[None] for each in _Rotation.apply(heads_THD, key_heads, *turn)]
+    signed_sin_1TD = torch.cat([-first_1TD, second_1TD], dim=2)
+    parts = _Rotation.apply(heads_THD, key_heads, cos_1TD.transpose(0, 1), signed_sin_1TD.transpose(0, 1))
+    return [each.transpose(0, 1)[None] for each in parts]
 
 
 class _Rotation(torch.autograd.Function):
@@ -76,19 +77,19 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, heads_THD: Tensor, key_heads: int, cos_T1D: Tensor, sin_T1D: Tensor) -> Any:
         context.save_for_backward(cos_T1D, sin_T1D)
-        context.turning = turning = heads_THD.shape[1] - key_heads
-        turned_THD = _turn(heads_THD.clone(), turning, cos_T1D, sin_T1D, 1)
-        return turned_THD.split([turning - key_heads, key_heads, key_heads], dim=1)
+        context.rotating = rotating = heads_THD.shape[1] - key_heads
+        rotated_THD = _rotate(heads_THD.clone(), rotating, cos_T1D, sin_T1D, 1)
+        return rotated_THD.split([rotating - key_heads, key_heads, key_heads], dim=1)
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         cos_T1D, sin_T1D = context.saved_tensors
-        return _turn(torch.cat(gradients, dim=1), context.turning, cos_T1D, sin_T1D, -1), None, None, None
+        return _rotate(torch.cat(gradients, dim=1), context.rotating, cos_T1D, sin_T1D, -1), None, None, None
 
 
-def _turn(heads_THD: Tensor, count: int, cos_T1D: Tensor, sin_T1D: Tensor, direction: int) -> Tensor:
-    """The first `count` heads, in place."""
-    turning_THD = heads_THD[:, :count]
-    swapped_THD = turning_THD.unflatten(2, (2, -1)).flip(2).flatten(2)
-    turning_THD.mul_(cos_T1D).addcmul_(swapped_THD, sin_T1D, value=direction)
+def _rotate(heads_THD: Tensor, count: int, cos_T1D: Tensor, sin_T1D: Tensor, direction: int) -> Tensor:
+    """Rotates the first `count` heads, in place."""
+    rotating_THD = heads_THD[:, :count]
+    swapped_THD = rotating_THD.unflatten(2, (2, -1)).flip(2).flatten(2)
+    rotating_THD.mul_(cos_T1D).addcmul_(swapped_THD, sin_T1D, value=direction)
     return heads_THD
