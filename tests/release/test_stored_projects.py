@@ -1,126 +1,160 @@
-"""A project that any release wrote opens whole."""
+"""A project or an export that an earlier version wrote opens whole."""
 
-import tarfile
 import tempfile
-from pathlib import Path
 
 import pytest
-import yaml
 
 import ton_pipeline
-from tests.helpers import not_fresh, run, sql, ton, write_experiment
-from tests.serving.exports import bare_asker, evaluated, with_the_card
+from tests.helpers import nodes, run, sql, states, ton, write_experiment
+from tests.release.stored import edit_experiment, files_under, read_experiment, unpack
+from tests.serving.exports import bare_asker, with_the_card
 from ton_pipeline import machine
+from ton_pipeline.cli.export import export_arm, show_report
 from ton_pipeline.cli.gc import collect
 from ton_pipeline.data.examples import image_path
 from ton_pipeline.results.publishing import publish
 from ton_pipeline.results.warehouse.query import query
-from ton_pipeline.runtime.store.artifacts import FORMAT, FORMAT_FILE
+from ton_pipeline.runtime.materialize import materialize
 from ton_pipeline.runtime.store.files import read_json, write_json
 from ton_pipeline.serving.servers import server_for
-from ton_pipeline.stages import STAGES
+
+WITH_EXPORTS = ["format-1", "project-38717cb"]
+# An arm with a price is trained in another way now. Nothing else may be stale.
+STALE = {
+    "project-54aacca": set(),
+    "format-1": {f"exp/ton/{stage}" for stage in ("corpus", "sft", "grpo", "predictions", "scores")},
+    # Its corpus and its SFT are now those of `always-think`, which are stored.
+    "project-38717cb": {f"exp/routed/{stage}" for stage in ("grpo", "gains", "choice", "predictions", "scores")},
+}
+NOT_OUTPUTS = ("verdicts", "experiments", "out_of_date", "artifacts")
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
-def stored(request, project, monkeypatch):
-    """Only a stage's raised version may make an output stale, so the versions are held at the stored ones."""
-    with tarfile.open(Path(__file__).with_name(f"format-{request.param}.tar.xz")) as archive:
-        archive.extractall(project.root, filter="data")
-    for manifest in map(read_json, project.store.glob("*/*/manifest.json")):
-        monkeypatch.setattr(type(STAGES[manifest["stage"]]), "version", manifest["parameters"]["version"])
-    return project
+def stored_assets(project):
+    history = project.state / "history"
+    return {file.relative_to(history).with_suffix("").as_posix() for file in history.rglob("*.json")} - {"exp/report"}
 
 
-def test_nothing_is_stale_and_a_rebuilt_warehouse_has_every_row(stored):
-    tables = sql(stored, "select table_name from duckdb_tables() where table_name != 'verdicts'")
-    before = {name: query(stored, f"from {name} order by all") for (name,) in tables}
-    assert len(sql(stored, "from skip_stats")) == 20
-    assert not_fresh(stored) == set()
-    stored.warehouse.unlink()
-    assert run(stored) == []
-    for name, result in before.items():
-        columns = ", ".join(f'"{column}"' for column in result.columns)
-        assert sql(stored, f"select {columns} from {name} order by all") == result.rows, name
+def stored_and_not_fresh(project):
+    """Assets that are new in this version, such as a default baseline's, are missing and do not count."""
+    found = states(project)
+    return {asset for asset in stored_assets(project) if found[asset].state != "fresh"}
 
 
-def test_its_checkpoints_and_its_export_answer_as_they_did(stored):
-    asked = "select image_hash, question, mode, completion from final_predictions join examples using (example_id)"
-    before = sorted(sql(stored, asked))
-    experiment = yaml.safe_load(stored.experiments()["exp"].read_text())
-    experiment["evaluate"]["timed"] = 0
-    write_experiment(stored, experiment)
-    assert run(stored)[0] == "exp/ton/predictions"
-    assert sorted(sql(stored, asked)) == before
-    model = ton_pipeline.Model(stored.root / "export")
-    replies = [model.ask(image_path(stored, image), question, mode) for image, question, mode, _ in before]
-    assert [reply.completion for reply in replies] == [row[-1] for row in before] != []
+def evaluated(project):
+    columns = "image_hash, question, mode, completion"
+    rows = sql(project, f"select {columns} from final_predictions join examples using (example_id) where arm = 'ton'")
+    return sorted((str(image_path(project, image)), *rest) for image, *rest in rows)
 
 
-def test_the_program_in_its_card_answers_as_it_did(stored):
-    rows = [row for row in evaluated(stored) if row[2] != "auto"][:4]
-    assert with_the_card(stored.root / "export", 0, rows) == [row[3] for row in rows] != []
+@pytest.mark.parametrize("name", STALE)
+def test_only_priced_arms_are_stale(project, name):
+    assert stored_and_not_fresh(unpack(name, project)) == STALE[name]
+    assert {asset for asset, status in states(project).items() if status.state == "stale"} == STALE[name]
 
 
-def test_its_export_is_served_with_bare_questions_and_left_as_it_is(stored, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(stored.root))
-    before = {file: file.read_bytes() for file in (stored.root / "export").iterdir()}
-    server = server_for(stored.root / "export", "transformers", 8000, None)
+@pytest.mark.parametrize("name", STALE)
+def test_a_rebuilt_warehouse_has_every_row(project, name):
+    unpack(name, project)
+    tables = sql(project, "select table_name from duckdb_tables() where schema_name = 'main'")
+    before = {table: query(project, f"from {table}") for (table,) in tables if table not in NOT_OUTPUTS}
+    assert all(before[table].rows for table in ("examples", "rollouts", "predictions", "training_steps"))
+    project.warehouse.unlink()
+    publish(project)
+    for table, old in before.items():
+        columns = ", ".join(f'"{column}"' for column in old.columns)
+        kept = sql(project, f"select {columns} from history.{table}")
+        assert [row for row in old.rows if row not in kept] == [], table
+        if not STALE[name]:
+            current = sql(project, f"select {columns} from {table} where experiment = 'exp'")
+            assert [row for row in old.rows if row not in current] == [], table
+
+
+def test_without_skip_sft_an_arm_with_a_choice_keeps_its_training(project):
+    edit_experiment(unpack("project-38717cb", project), skip_sft=None)
+    assert stored_and_not_fresh(project) == {f"exp/routed/{s}" for s in ("gains", "choice", "predictions", "scores")}
+
+
+def test_a_stored_arm_is_reported_exported_and_evaluated_as_it_was(project):
+    experiment = read_experiment(unpack("project-38717cb", project))
+    before = evaluated(project)
+    arms = {arm: keys for arm, keys in experiment["arms"].items() if arm != "routed"}
+    edit_experiment(project, arms=arms)
+    assert run(project) == []
+    project.report("exp").unlink()
+    show_report(project, "exp")
+    assert "always-think" in project.report("exp").read_text()
+    export_arm(project, "exp", project.root / "again", "ton", None)
+    weights = [(project.root / folder / "model.safetensors").read_bytes() for folder in ("export", "again")]
+    assert weights[0] == weights[1]
+
+    edit_experiment(project, evaluate=experiment["evaluate"] | {"timed": 0})
+    assert run(project)[0] == "exp/ton/predictions"
+    assert evaluated(project) == before != []
+
+
+@pytest.mark.parametrize("name", WITH_EXPORTS)
+def test_an_export_answers_as_it_did(project, name):
+    rows = evaluated(unpack(name, project))
+    model = ton_pipeline.Model(project.root / "export")
+    replies = [model.ask(image, question, mode).completion for image, question, mode, _ in rows]
+    assert replies == [row[3] for row in rows] != []
+
+
+@pytest.mark.parametrize("name", WITH_EXPORTS)
+def test_the_program_in_its_card_answers_as_it_did(project, name):
+    rows = [row for row in evaluated(unpack(name, project)) if row[2] != "auto"][:4]
+    assert with_the_card(project.root / "export", 0, rows) == [row[3] for row in rows] != []
+
+
+@pytest.mark.parametrize("name", WITH_EXPORTS)
+def test_an_export_is_served_with_bare_questions_and_left_as_it_is(project, name, monkeypatch):
+    export = unpack(name, project).root / "export"
+    monkeypatch.setattr(tempfile, "tempdir", str(project.root))
+    before = files_under(export)
+    server = server_for(export, "transformers", 8000, None)
     ask = bare_asker(server.working_folder / server.name)
-    rows = [row for row in evaluated(stored) if row[2] == "auto"]
+    rows = [row for row in evaluated(project) if row[2] == "auto"]
     assert [ask(image, question) for image, question, *_ in rows] == [row[3] for row in rows] != []
-    assert {file: file.read_bytes() for file in (stored.root / "export").iterdir()} == before
+    assert files_under(export) == before
 
 
-def test_a_newer_store_is_refused_by_name_and_left_alone(stored):
-    assert read_json(stored.store / FORMAT_FILE) <= FORMAT
-    write_json(stored.store / FORMAT_FILE, 99)
-    write_experiment(stored, {"model": "a/b", "dataset": {"source": "scenes"}})
-    before = {file: file.read_bytes() for file in [stored.warehouse, *stored.store.rglob("*")] if file.is_file()}
+def test_a_newer_store_is_refused_by_name_and_left_alone(project):
+    write_json(unpack("project-38717cb", project).store / "format.json", 99)
+    write_experiment(project, {"model": "a/b", "dataset": {"source": "scenes"}})
+    before = files_under(project.store), project.warehouse.read_bytes()
     for command in (["status"], ["run", "exp"], ["gc", "--yes"], ["report", "exp"], ["export", "exp", "new"]):
-        assert "has store format 99" in ton(stored, *command, check=False).stderr
-    assert {file: file.read_bytes() for file in before} == before
+        assert "has store format 99" in ton(project, *command, check=False).stderr
+    assert (files_under(project.store), project.warehouse.read_bytes()) == before
 
 
-def test_a_newer_export_is_refused_by_name(stored):
-    file = stored.root / "export/ton.json"
+def test_a_newer_export_is_refused_by_name(project):
+    file = unpack("project-38717cb", project).root / "export/ton.json"
     write_json(file, read_json(file) | {"format": 99})
     with pytest.raises(ton_pipeline.TonError, match="format 99"):
         ton_pipeline.Model(file.parent)
 
 
-@pytest.fixture
-def released(project):
-    """Made by `ton run` of 54aacca on a CPU, with a dropout of 0.2 and then 0.5. Its micro-batches are its own."""
-    with tarfile.open(Path(__file__).with_name("project-54aacca.tar.xz")) as archive:
-        archive.extractall(project.root, filter="data")
-    return project
+def test_the_oldest_project_runs_without_training_and_keeps_its_groups(project):
+    assets = stored_assets(unpack("project-54aacca", project))
+    computed = [materialize(project, node, print)[1] for node in nodes(project) if node.asset in assets]
+    assert computed == [False] * 7
+    publish(project)
+    assert sql(project, "select count(distinct group_id) from example_groups") == [(6,)]
 
 
-def test_a_project_of_the_first_release_runs_without_training(released):
-    tables = [name for (name,) in sql(released, "select table_name from duckdb_tables()")]
-    before = {name: query(released, f"from {name} order by all") for name in tables if name != "verdicts"}
-    outputs = sorted(released.store.glob("*/*/"))
-    assert ton(released, "run", "exp").stderr.count("from the store") == 7
-    assert sorted(released.store.glob("*/*/")) == outputs
-    for name, result in before.items():
-        columns = ", ".join(f'"{column}"' for column in result.columns)
-        assert sql(released, f"select {columns} from {name} order by all") == result.rows, name
-    assert sql(released, "select count(distinct group_id) from example_groups") == [(6,)]
-
-
-def test_it_stays_whole_on_another_machine_and_under_gc(released, monkeypatch):
+def test_the_oldest_project_stays_whole_on_another_machine_and_under_gc(project, monkeypatch):
     monkeypatch.setattr(machine, "best_precision", lambda: "bfloat16")
     monkeypatch.setattr(machine, "best_engine", lambda: "vllm")
-    experiment = yaml.safe_load(released.experiments()["exp"].read_text())
-    experiment["sft"]["examples_per_pass"] = 1
-    write_experiment(released, experiment)
-    (released.root / "data").rename(released.root / "away")
-    collect(released, [], confirmed=True)
-    publish(released)
+    sft = read_experiment(unpack("project-54aacca", project))["sft"]
+    edit_experiment(project, sft=sft | {"examples_per_pass": 1}, report={"baseline": False})
+    show_report(project, "exp")
+    (project.root / "data").rename(project.root / "away")
+    collect(project, [], confirmed=True)
+    publish(project)
     made = "select distinct experiment, seed, parameters->>'$.corpus.dropout' from history.rollouts order by all"
-    assert sql(released, made) == [("exp", 3, "0.5"), (None, None, "0.2")]
-    assert "This page is out of date" in released.report("exp").read_text()
-    (released.root / "away").rename(released.root / "data")
-    collect(released, [], confirmed=True)
-    assert (run(released), sql(released, made)) == ([], [("exp", 3, "0.5")])
-    assert "out of date" not in released.report("exp").read_text()
+    assert sql(project, made) == [("exp", 3, "0.5"), (None, None, "0.2")]
+    assert "This page is out of date" in project.report("exp").read_text()
+    (project.root / "away").rename(project.root / "data")
+    collect(project, [], confirmed=True)
+    assert (run(project), sql(project, made)) == ([], [("exp", 3, "0.5")])
+    assert "out of date" not in project.report("exp").read_text()

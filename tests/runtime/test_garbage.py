@@ -3,7 +3,6 @@ import subprocess
 
 import pytest
 import yaml
-from filelock import FileLock
 
 from tests.helpers import TON, PreemptedError, not_fresh, plan, run, stop_after, ton, write_experiment
 from ton_pipeline.cli.gc import collect
@@ -45,9 +44,8 @@ def test_gc_shows_asks_and_removes_only_what_no_experiment_uses(project):
 
 def test_gc_refuses_while_a_run_is_under_way(project):
     draw(project, "exp", 0)
-    for lock in (FileLock(project.store / "dataset" / "any.lock"), running(project)):
-        with lock, pytest.raises(TonError, match="is running"):
-            collect(project, [], confirmed=True)
+    with running(project), pytest.raises(TonError, match="is running"):
+        collect(project, [], confirmed=True)
 
 
 def move_the_table(project):

@@ -1,4 +1,4 @@
-"""What was understood of a dataset, for the user to check before any training."""
+"""A summary of how a dataset was read, for the user to check before any training."""
 
 from ton_pipeline.answers.accepted import accepted
 from ton_pipeline.answers.points import UNIT
@@ -6,7 +6,7 @@ from ton_pipeline.answers.prompts import template
 from ton_pipeline.answers.scoring import LISTING, answer_in_frame
 from ton_pipeline.cli.printing import printable
 from ton_pipeline.data.examples import example_of
-from ton_pipeline.data.notes import NOTES
+from ton_pipeline.data.rows import NOTES
 from ton_pipeline.data.schema import EXAMPLES
 from ton_pipeline.plugins import is_plugin
 from ton_pipeline.project import Project
@@ -16,14 +16,14 @@ MOST_CHARACTERS = 600
 
 
 def understood(project: Project, dataset: Artifact, wording: str) -> list[str]:
+    """The summary's lines: the columns' roles, the counts, and two examples as the model will see them."""
     metrics, lines = dataset.metrics, []
-    for origin, roles in metrics.get("columns", {}).items():
+    for origin, roles in metrics["columns"].items():
         lines.append(f"Columns of {origin}: " + "; ".join(f"{role} ← {', '.join(n)}" for role, n in roles.items()))
     for name in ("splits", "kinds"):
-        if name in metrics:
-            lines.append(f"{name.capitalize()}: " + ", ".join(f"{key} {n:,}" for key, n in metrics[name].items()))
-    lines += [f"{count:,} of the examples {NOTES[note]}." for note, count in metrics.get("notes", {}).items()]
-    lines += [f"Rejected {count:,}: {cause}." for cause, count in metrics.get("causes", {}).items()]
+        lines.append(f"{name.capitalize()}: " + ", ".join(f"{key} {n:,}" for key, n in metrics[name].items()))
+    lines += [f"{count:,} of the examples {NOTES[note]}." for note, count in metrics["notes"].items()]
+    lines += [f"Rejected {count:,}: {cause}." for cause, count in metrics["causes"].items()]
 
     table = EXAMPLES.open(dataset).read()
     kinds = table["kind"].to_pylist()

@@ -1,4 +1,4 @@
-"""`ton gc`."""
+"""`ton gc`: lists the stored outputs that no experiment uses, and removes them."""
 
 from pathlib import Path
 
@@ -17,10 +17,10 @@ from ton_pipeline.stages import STAGES
 
 
 def collect(project: Project, forgotten: list[str], *, confirmed: bool) -> None:
-    known = {owner.experiment for owners in read_owners(project).values() for owner in owners}
-    for name in sorted(set(forgotten) - known):
-        raise TonError(f"--forget: the store holds nothing of an experiment `{name}`. {suggest(name, known)}")
     with no_runs(project):
+        known = {owner.experiment for owners in read_owners(project).values() for owner in owners}
+        for name in sorted(set(forgotten) - known):
+            raise TonError(f"--forget: the store holds nothing of an experiment `{name}`. {suggest(name, known)}")
         shown = Garbage(plan_project(project, STAGES), forgotten)
         rows = [(kind, len(paths), sum(map(_bytes, paths)) / 1e6) for kind, paths in shown.unused.items()]
     if rows:

@@ -1,4 +1,4 @@
-"""`ton predict`."""
+"""`ton predict`: answers each row of a table with an export."""
 
 import sys
 from dataclasses import dataclass

@@ -39,7 +39,7 @@ def _padded(text: str, width: int, right: bool) -> str:
 
 
 def print_out_of_date(project: Project) -> None:
-    with contextlib.suppress(TonError):  # a warehouse of release 0.1 lacks the table
+    with contextlib.suppress(TonError):  # the first training can be queried before there is a warehouse
         for experiment, reason in query(project, "FROM out_of_date").rows:
             note = f"Note: {experiment} is out of date: {reason.rstrip('.')}. `history.NAME` has every stored result."
             print(printable(note), file=sys.stderr)

@@ -1,4 +1,4 @@
-"""`ton score`."""
+"""`ton score`: scores completions from any model."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`ton serve`."""
+"""`ton serve`: starts an OpenAI-compatible server for an export."""
 
 import os
 import socket

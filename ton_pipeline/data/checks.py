@@ -43,7 +43,7 @@ def prepare(row: Row, source: Source) -> Readings | None:
 
 
 def mismatch(row: Row, scorer: Scorer) -> str | None:
-    """A gold that does not match itself would be right for no reply. A point is checked once its image is read."""
+    """A reason to reject the row if its gold does not match itself, as no reply could then be right."""
     assert row.kind
     for answer in accepted(row.answer) if row.kind in LISTING else [row.answer]:
         if not (read_point(answer) if row.kind == "point" else scorer.match(row.kind, answer, answer).correct):
@@ -89,7 +89,7 @@ def _check_text(row: Row, name: str, text: str, limit: int) -> None:
 
 
 def _in_words(row: Row, text: str, *, apart: bool = False) -> str:
-    """A marker such as `<image 2>` goes where it stands apart, and inside a sentence it is put into words."""
+    """Removes a marker such as `<image 2>` that stands apart, and inside a sentence puts it into words."""
     if not (numbers := [int(number) for number in _NUMBERED.findall(text)]):
         return text
     row.note("markers")

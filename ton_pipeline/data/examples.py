@@ -1,4 +1,4 @@
-"""Examples as later stages read them."""
+"""Reads a stored dataset's examples, and picks those to train on or to evaluate."""
 
 import os
 from pathlib import Path
@@ -44,13 +44,11 @@ def example_of(project: Project, record: Record) -> Example:
 
 
 def subject_of(example: Example) -> tuple[Path, ...] | str:
-    """Examples with the same subject are not independent."""
+    """What an example is about: its images, or else its question. Examples that share it are not independent."""
     return example.images or example.question
 
 
 def training_examples(examples: list[Example]) -> list[Example]:
-    if not isinstance(examples, list):  # until every caller passes the examples
-        examples = read_examples(examples.project, examples.inputs["dataset"])
     chosen = [example for example in examples if example.split == "train"]
     if not chosen:
         raise TonError(

@@ -1,70 +1,62 @@
-"""The dataset stage: rows become examples or rejects."""
+"""Builds a dataset: each source's rows become examples with stored images and a split, or rejects with a reason."""
 
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from concurrent.futures import Executor, ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from ton_pipeline.answers.scoring import SPATIAL, Scorer
 from ton_pipeline.data.checks import mismatch, prepare
 from ton_pipeline.data.images.boxes import to_unit
 from ton_pipeline.data.images.copies import copies
 from ton_pipeline.data.images.storage import BadImageError, StoredImage, store_image
-from ton_pipeline.data.own_columns import with_own_columns
-from ton_pipeline.data.reading import watched_files
 from ton_pipeline.data.records.options import Readings, settle
 from ton_pipeline.data.rows import BadRecordError, Context, ImageSource, Row
-from ton_pipeline.data.schema import COPIES, EXAMPLES, GROUPS, ORIGINS, REJECTS
-from ton_pipeline.data.settings import Dataset, column_name
+from ton_pipeline.data.schema import COPIES, EXAMPLES, GROUPS, ORIGINS, REJECTS, with_own_columns
+from ton_pipeline.data.settings import Dataset, DatasetOptions, column_name
 from ton_pipeline.data.splits import Feed, feeds
 from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.hashing import digest
-from ton_pipeline.runtime.job import Job, Metrics
-from ton_pipeline.runtime.store.fingerprints import fingerprint
+from ton_pipeline.project import Project
 from ton_pipeline.runtime.store.tables import Record
-from ton_pipeline.stages.dataset import DatasetParams
 
 LONG_ANSWER, MOST_CAUSES = 120, 8
 BATCH = 32
 THREADS = 4
 
+Progress = Callable[[str, int, int], None]
+"""Takes the name of the work, how much of it is done, and its total."""
 
-def run(job: Job[DatasetParams]) -> Metrics:
-    options = job.params.dataset
-    common = options.common
-    commits = {name: commit for name, commit in (job.params.commits or {}).items() if commit}
-    context = Context(job.project, common.seed, bool(common.limit), commits, job.warn)
-    intake = _Intake(job, common)
+
+def ingest(options: DatasetOptions, context: Context, out: Path, progress: Progress) -> dict[str, Any]:
+    """Writes the dataset's tables into `out` and its images into the store, and returns its metrics."""
+    intake = _Intake(context.project, options.common, progress)
     with ThreadPoolExecutor(THREADS) as pool:
         for feed in feeds(options, context):
             intake.take(feed, pool)
-    intake.settle_options()
-    if [
-        fingerprint(job.project, watched_files(each, job.project)) for each in options.sources()
-    ] != job.params.data_files:
-        raise TonError("The data files changed while they were being read. Run again.")
+    intake.settle_options(context.warn)
 
     examples, rejects = sorted(intake.examples, key=lambda record: record["example_id"]), intake.rejects
-    if not examples or len(rejects) > common.max_rejected * (len(examples) + len(rejects)):
-        first = "".join(f"\n  {reject['source_row']}: {reject['reason']}" for reject in rejects[:10])
-        raise TonError(
-            f"{len(rejects)} of {len(examples) + len(rejects)} rows were rejected. "
-            f"Mend them, or raise `dataset.max_rejected` ({common.max_rejected:g}). The first are:{first}"
-        )
-    EXAMPLES.write(job.out, with_own_columns(EXAMPLES.arrow(examples), [e["columns"] for e in examples]))
-    ORIGINS.write(job.out, examples)
-    GROUPS.write(job.out, examples)
-    REJECTS.write(job.out, rejects)
+    _refuse_many_rejects(len(examples), rejects, options.common.max_rejected)
+    copied = _copied_images(context.project, examples, intake.images)
+    EXAMPLES.write(out, with_own_columns(EXAMPLES.arrow(examples), [example["columns"] for example in examples]))
+    ORIGINS.write(out, examples)
+    GROUPS.write(out, examples)
+    REJECTS.write(out, rejects)
+    COPIES.write(out, [{"image_hash": copy, "train_image_hash": of} for copy, of in sorted(copied.items())])
 
     if rejects:
-        job.warn(f"{len(rejects)} rows were rejected. The table `rejects` says which, and why.")
+        context.warn(f"{len(rejects)} rows were rejected. The table `rejects` says which, and why.")
     if dark := sum(image.dark for image in intake.images.values()):
-        job.warn(f"{dark} images are nearly black, so a model will see little in them. Check how they were saved.")
-    if long := sum(e["kind"] == "text" and len(e["answer"]) > LONG_ANSWER and e["answer"][0] != "[" for e in examples):
-        job.warn(f"{long} answers are long texts, which a reply must match word for word. Is this the right column?")
+        context.warn(f"{dark} images are nearly black, so a model will see little in them. Check how they were saved.")
+    if long := sum(map(_has_long_answer, examples)):
+        context.warn(
+            f"{long} answers are long texts, which a reply must match word for word. Is this the right column?"
+        )
     return {
         "examples": len(examples),
         "splits": dict(sorted(Counter(example["split"] for example in examples).items())),
@@ -74,50 +66,70 @@ def run(job: Job[DatasetParams]) -> Metrics:
         "causes": dict(Counter(_cause(reject["reason"]) for reject in rejects).most_common(MOST_CAUSES)),
         "notes": dict(Counter(note for example in examples for note in example["notes"]).most_common()),
         "columns": context.columns,
-        "overlap": _overlap(job, examples, intake.images),
+        "overlap": _overlap(examples, set(copied), context.warn),
     }
 
 
+def _refuse_many_rejects(kept: int, rejects: list[Record], max_rejected: float) -> None:
+    total = kept + len(rejects)
+    if not kept or len(rejects) > max_rejected * total:
+        first = "".join(f"\n  {reject['source_row']}: {reject['reason']}" for reject in rejects[:10])
+        raise TonError(
+            f"{len(rejects)} of {total} rows were rejected. "
+            f"Mend them, or raise `dataset.max_rejected` ({max_rejected:g}). The first are:{first}"
+        )
+
+
+def _has_long_answer(example: Record) -> bool:
+    is_list = example["answer"].startswith("[")
+    return example["kind"] == "text" and len(example["answer"]) > LONG_ANSWER and not is_list
+
+
 def _cause(reason: str) -> str:
-    """Without what is particular to one row."""
+    """A reject's reason without its file names and numbers, so that like reasons can be counted."""
     general = re.sub(r"(?<=image file) .*|(?<=^image) .*?(?= is | cannot )| ?\[.*\]|\d[\d,x]*\d? ?", "", reason)
     return re.split(r": |\. ", general)[0]
 
 
-def _overlap(job: Job[DatasetParams], examples: list[Record], stored: dict[str, StoredImage]) -> dict[str, int]:
-    """How many images of each held-out split are in `train`, as they are or as copies, or questions without one."""
+def _copied_images(project: Project, examples: list[Record], stored: dict[str, StoredImage]) -> dict[str, str]:
+    """For each held-out image that is a resized or compressed copy, the training image that it copies."""
+    train = {image for example in examples if example["split"] == "train" for image in example["images"]}
+    held_out = {name: image.thumbnail for name, image in stored.items() if name not in train}
+    return dict(copies(project, held_out, {name: stored[name].thumbnail for name in sorted(train)}))
+
+
+def _overlap(examples: list[Record], copied: set[str], warn: Callable[[str], None]) -> dict[str, int]:
+    """For each held-out split, how many of its images and of its text-only questions are also in `train`."""
     images: dict[str, set[str]] = defaultdict(set)
     for example in examples:
         images[example["split"]].update(example["images"])
     train = images.pop("train", set())
-    thumbnails = [{name: stored[name].thumbnail for name in part} for part in (stored.keys() - train, train)]
-    copied = dict(copies(job.project, *thumbnails))
-    COPIES.write(job.out, [{"image_hash": own, "train_image_hash": of} for own, of in sorted(copied.items())])
     for split, held in sorted(images.items()):
-        for found, how in ((train, "also in"), (copied.keys(), "resized or compressed copies of images in")):
+        for found, how in ((train, "also in"), (copied, "resized or compressed copies of images in")):
             if count := len(held & found):
-                job.warn(f"{count} images of `{split}` are {how} `train`. The view `split_overlap` lists them.")
+                warn(f"{count} images of `{split}` are {how} `train`. The view `split_overlap` lists them.")
     repeated = _repeated_questions(examples)
     for split, count in sorted(repeated.items()):
-        job.warn(f"{count} questions of `{split}` that have no image are also in `train`.")
-    return {
-        split: len(held & train) + len(held & copied.keys()) + repeated[split] for split, held in sorted(images.items())
-    }
+        warn(f"{count} questions of `{split}` that have no image are also in `train`.")
+    return {split: len(held & (train | copied)) + repeated[split] for split, held in sorted(images.items())}
 
 
 def _repeated_questions(examples: list[Record]) -> Counter[str]:
-    asked = {(example["split"], _wording(example["question"])) for example in examples if not example["images"]}
+    asked = {(example["split"], _question_hash(example["question"])) for example in examples if not example["images"]}
     return Counter(split for split, wording in asked if split != "train" and ("train", wording) in asked)
 
 
-def _wording(question: str) -> str:
+def _question_hash(question: str) -> str:
     """A hash that letter case and spacing do not change."""
     return digest("".join(question.casefold().split()))
 
 
 class _Intake:
-    def __init__(self, job: Job[DatasetParams], options: Dataset) -> None:
-        self.job, self.options, self.scorer = job, options, Scorer(job.project)
+    """Collects examples, rejects and images, one feed after another."""
+
+    def __init__(self, project: Project, options: Dataset, progress: Progress) -> None:
+        self.project, self.options, self.progress = project, options, progress
+        self.scorer = Scorer(project)
         self.examples: list[Record] = []
         self.rejects: list[Record] = []
         self.counts: Counter[str] = Counter()
@@ -137,14 +149,17 @@ class _Intake:
             files = {i: row for row in batch if not row.problem for i in row.images[:1] if isinstance(i, Path)}
             list(pool.map(self._images, files.values() if len(files) < len(batch) else ()))
             for row, images, reading in zip(batch, pool.map(self._images, batch), readings, strict=True):
-                if not all(map(self._full, feed.shares)) and (record := self._add(row, images, feed)) and reading:
+                if all(map(self._full, feed.shares)):
+                    continue
+                record = self._add(row, images, feed)
+                if record and reading:
                     self._golds[id(feed.source)].append((record, reading))
             seen += len(batch)
-            self.job.progress(label, seen, len(feed.rows) if isinstance(feed.rows, Sized) else seen + BATCH)
-        self.job.progress(label, seen, seen)
+            self.progress(label, seen, len(feed.rows) if isinstance(feed.rows, Sized) else seen + BATCH)
+        self.progress(label, seen, seen)
 
-    def settle_options(self) -> None:
-        """Whether a gold is a letter, an index or an option's text shows only in all the rows of its source."""
+    def settle_options(self, warn: Callable[[str], None]) -> None:
+        """Turns multiple-choice golds into letters. Only all of a source's rows show whether they are indices."""
         for golds in self._golds.values():
             letters, warning = settle([readings for _, readings in golds])
             for (record, _), letter in zip(golds, letters, strict=True):
@@ -154,14 +169,14 @@ class _Intake:
                         {"source_row": record["source_row"], "reason": "the answer is none of the options"}
                     )
             if warning:
-                self.job.warn(warning)
+                warn(warning)
         self.examples = [record for record in self.examples if record["answer"]]
 
     def _full(self, split: str) -> bool:
         return split in self.options.limit and self.counts[split] >= self.options.limit[split]
 
     def _image(self, source: ImageSource) -> StoredImage:
-        return store_image(self.job.project, source, self.options.max_pixels)
+        return store_image(self.project, source, self.options.max_pixels)
 
     def _images(self, row: Row) -> list[StoredImage]:
         try:
@@ -173,7 +188,7 @@ class _Intake:
     def _add(self, row: Row, images: list[StoredImage], feed: Feed) -> Record | None:
         if not images and not row.problem:
             row.problem = f"a `{row.kind}` answer needs an image" if row.kind in SPATIAL else None
-            row.group = row.group or _wording(row.question)
+            row.group = row.group or _question_hash(row.question)
         if row.kind == "point" and not row.problem:
             try:
                 to_unit(row, feed.source, images[-1].size)
@@ -213,7 +228,7 @@ class _Intake:
         return self.examples[-1]
 
     def _name(self, image: ImageSource) -> str | None:
-        return str(image).removeprefix(f"{self.job.project.root}/") if isinstance(image, Path) else None
+        return str(image).removeprefix(f"{self.project.root}/") if isinstance(image, Path) else None
 
     def _group(self, row: Row, images: list[StoredImage], feed: Feed) -> str | None:
         if not self.options.group_by or len(feed.shares) == 1:

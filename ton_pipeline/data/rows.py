@@ -13,9 +13,36 @@ from ton_pipeline.project import Project
 
 ImageSource = Path | bytes | Image.Image
 
+NOTES = {
+    "options": "have their options lettered in the question",
+    "accepted": "accept several answers",
+    "class_names": "have a class number replaced by its name",
+    "worked_solution": "have their answer taken from a worked solution",
+    "rounded": "have a float's noise rounded from their answer",
+    "times": "have a time as the spreadsheet shows it",
+    "quotes": "have a stray quote kept as text",
+    "system": "have their system turn put before the question",
+    "pairs": "come from records with several questions",
+    "gold_column": "take their answer from a column and not from the conversation",
+    "instruction": "have an instruction on the reply's format taken from inside the question",
+    "inline_images": "have their images in the messages or in base64",
+    "markers": "had image markers other than <image>",
+    "columns": "come from columns that were joined, or told apart by a symbol",
+    "pixels": "have coordinates scaled to 0 to 1",
+    "decimal": "keep a decimal point, though `decimal` is a comma",
+    "split": "have their split from their file's name",
+    "unusable": "hold an error value, a ditto mark or prose in place of a value",
+}
+"""The ways in which a row may differ from its cells as they stand. The summary of a dataset counts them.
+
+The names that apply to a table are part of its key, so a new rule makes stale only the tables that it changes.
+"""
+
 
 @dataclass(slots=True)
 class Row:
+    """One question with its answer, as a source yields it."""
+
     images: Sequence[ImageSource]
     question: str
     answer: str
@@ -40,7 +67,7 @@ class Row:
     """The answer's last columns are a width and a height."""
 
     def note(self, *names: str) -> None:
-        """Records names of `notes.NOTES`."""
+        """Records which of `NOTES` apply to the row."""
         self.notes = tuple(dict.fromkeys((*self.notes, *names)))
 
 
@@ -57,11 +84,14 @@ class Stream:
 
 @dataclass(frozen=True)
 class Context:
+    """What a source is given besides its own settings."""
+
     project: Project
     seed: int = 0
     sampled: bool = False
     """Only some rows are wanted."""
     commits: dict[str, str] = field(default_factory=dict)
+    """The pinned commit of each Hub data set, by `name@revision`."""
     warn: Callable[[str], None] = lambda text: None
     columns: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     """Sources record here which columns of each file play which role."""

@@ -1,4 +1,9 @@
-"""The tables of the dataset stage."""
+"""The tables of the dataset stage, and how a source's own columns join them."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
 
 import pyarrow as pa
 
@@ -38,16 +43,15 @@ REJECTS = Table(
 
 
 def _groups(artifact: Artifact) -> str:
-    """The column of `group_by`, or else the group that the source gave, or else the image."""
+    """The query of each example's group: its value of `group_by`, or else its source's group, or else its image."""
     options, own = parse_dataset(artifact.parameters["dataset"]), EXAMPLES.open(artifact).schema_arrow.names
     names = [column_name(options.common.group_by)] if options.common.group_by else []
     names = [f"source_{name}" if name in EXAMPLES.columns else name for name in names]
     names += ["episode"] * any(isinstance(source, Aitz) for source in options.sources())
     groups = [f"""nullif(lower(trim(examples_file."{name}"::TEXT)), '')""" for name in names if name in own]
-    rows = EXAMPLES.scan(artifact)
-    if GROUPS.file_name in artifact.manifest["files"]:  # release 0.1 did not write it
-        groups, rows = [*groups, "groups_file.group_id"], f"{rows} JOIN {GROUPS.scan(artifact)} USING (example_id)"
-    return f"SELECT example_id, coalesce({', '.join([*groups, 'image_hash'])}) AS group_id FROM {rows}"
+    groups += ["groups_file.group_id", "image_hash"]
+    rows = f"{EXAMPLES.scan(artifact)} JOIN {GROUPS.scan(artifact)} USING (example_id)"
+    return f"SELECT example_id, coalesce({', '.join(groups)}) AS group_id FROM {rows}"
 
 
 GROUPS: Table = Table(
@@ -59,3 +63,32 @@ GROUPS: Table = Table(
     labels=["experiment"],
     select=_groups,
 )
+
+_TAKEN = {*EXAMPLES.columns, "experiment", "source_row", "source_image"}
+_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(\.[0-9]*[1-9])?")
+
+
+def with_own_columns(table: pa.Table, rows: Sequence[dict[str, Any]]) -> pa.Table:
+    """The table with the columns of `rows` added, under names that SQL takes and that are not in use."""
+    for written in sorted({name for row in rows for name in row}):
+        name = column_name(written) or "column"
+        while name in _TAKEN or name in table.column_names:
+            name = f"source_{name}"
+        table = table.append_column(name, _array([row.get(written) for row in rows]))
+    return table
+
+
+def _array(values: list[Any]) -> pa.Array:
+    """A column of numbers where that changes no value's spelling, and otherwise of text."""
+    given = [value for value in values if value is not None]
+    if given and all(isinstance(value, bool) for value in given):
+        return pa.array(values, pa.bool_())
+    if given and all(isinstance(value, float) or _PLAIN_NUMBER.fullmatch(str(value)) for value in given):
+        whole = not any(isinstance(value, float) or "." in str(value) for value in given)
+        return pa.array([None if value is None else int(value) if whole else float(value) for value in values])
+    return pa.array([None if value is None else _text(value) for value in values], pa.string())
+
+
+def _text(value: Any) -> str:
+    text = json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, dict | list) else str(value)
+    return text.encode(errors="replace").decode()

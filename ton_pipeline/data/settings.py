@@ -17,8 +17,8 @@ from ton_pipeline.runtime.experiment.validation import validate
 
 Kind = Annotated[str, named("auto", *KINDS)]
 Role = Literal["image", "question", "answer", "options", "thought", "split"]
-ADDED = ("option_answers", "label_names", "coordinates", "box", "choices", "image_optional")
-"""Keys that are left out of the parameters unless they are set, so that older outputs keep their keys."""
+OMITTED_IF_UNSET = ("option_answers", "label_names", "coordinates", "box", "choices", "image_optional")
+"""Keys that stay out of the parameters unless they are set. Add each new key here, or every dataset goes stale."""
 
 
 class Source(Section):
@@ -31,7 +31,7 @@ class Source(Section):
     """Which of the source's splits to take, and as what: `{train: validation, test: test}`. By default all."""
 
     def as_written(self) -> dict[str, Any]:
-        unset = {key for key in ADDED if key in type(self).model_fields and getattr(self, key) is None}
+        unset = {key for key in OMITTED_IF_UNSET if key in type(self).model_fields and getattr(self, key) is None}
         return self.model_dump(mode="json", exclude=unset)
 
     def local_path(self) -> str | None:

@@ -1,4 +1,4 @@
-"""Which rows feed which split."""
+"""Assigns the rows of each source to splits."""
 
 import difflib
 import hashlib
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ton_pipeline.data.files.folders import USUAL
-from ton_pipeline.data.reading import read_source
 from ton_pipeline.data.rows import Context, Row, Stream
 from ton_pipeline.data.settings import DatasetOptions, Source
+from ton_pipeline.data.sources import read_source
 from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.hashing import draw
 
@@ -19,13 +19,15 @@ DEFAULT_FRACTIONS = {"validation": 0.1, "test": 0.2}
 
 @dataclass(frozen=True)
 class Feed:
+    """Rows of one source, and the splits that they are divided among."""
+
     rows: Iterable[Row]
     source: Source
     shares: dict[str, float]
-    """The splits that these rows go to."""
+    """Each split's share of the rows."""
 
     def split_of(self, group: str, seed: int) -> str:
-        """A threshold on the group's hash, so that adding rows moves no old one."""
+        """The split of a group of rows. It goes by the group's hash, so that adding rows moves no old one."""
         position, edge = draw("split", seed, group), 0.0
         for name, share in self.shares.items():
             if position < (edge := edge + share):
@@ -86,7 +88,7 @@ def _splits(source: Source, context: Context, key: str) -> dict[str, Iterable[Ro
 
 
 def _shuffled(rows: list[Row], seed: int) -> list[Row]:
-    """An order that depends on each row's content alone, and keeps a source's groups together."""
+    """The rows in an order that depends on each row's content alone, and keeps a source's groups together."""
 
     def place(row: Row) -> float:
         if row.group:

@@ -1,16 +1,17 @@
-"""What planning must know of a table. It is cached, so that an unchanged table is read only once."""
+"""What planning must know of a dataset before it is built: its files, their hashes, and how its tables are read."""
 
 import functools
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from ton_pipeline.data.settings import Table
+from ton_pipeline.data.settings import DatasetOptions, Source, Table
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest, file_digest
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.store.files import read_json, write_memo
 from ton_pipeline.runtime.store.fingerprints import fingerprint
+from ton_pipeline.runtime.store.pins import kind_entry, read_pins
 
 EMBEDDED_ROWS = 256
 """Of a Parquet split that holds its images itself, only this many rows are looked at."""
@@ -18,24 +19,74 @@ EMBEDDED_ROWS = 256
 
 @dataclass
 class Survey:
+    """What one pass over a table shows."""
+
     images: list[str] = field(default_factory=list)
+    """The image files that it names."""
     notes: list[str] = field(default_factory=list)
+    """Which of `rows.NOTES` apply to any of its rows."""
     only_text: bool = True
     """Every row is of the kind `text`."""
 
 
+def file_hashes(options: DatasetOptions, project: Project) -> list[str]:
+    """For each source, a hash of the files that its rows depend on."""
+    return [fingerprint(project, _files_of(source, project)) for source in options.sources()]
+
+
+def absent_files(options: DatasetOptions, project: Project) -> str | None:
+    """A message, if a source's data is not there, or none of its table's images is."""
+    for files in filter(None, (_files_of(source, project) for source in options.sources())):
+        data, *images = files
+        if not data.exists():
+            return f"there is no {data}"
+        if images and not any(image.exists() for image in images):
+            return f"none of the images of {data} is there"
+    return None
+
+
+def notes_of(options: DatasetOptions, project: Project) -> list[str]:
+    """Which of `rows.NOTES` apply to any row of the dataset's tables."""
+    tables = [source for source in options.sources() if isinstance(source, Table)]
+    return sorted({note for table in tables for note in survey(table, project).notes})
+
+
+def with_text_kinds(options: DatasetOptions, hashes: list[str], project: Project) -> DatasetOptions:
+    """Gives `kind: text` to the sources that name no kind, if that is pinned or is what every row would get.
+
+    Writing `kind: text` into such an experiment then makes nothing stale.
+    """
+    unnamed = [each for each in options.sources() if each.kind == "auto" and "kind" not in each.model_fields_set]
+    all_text = options.with_kind("text", unnamed)
+    if read_pins(project).get(kind_entry(all_text.as_written(), hashes)) == "text":
+        return all_text
+    tables: list[Source] = [each for each in unnamed if isinstance(each, Table) and survey(each, project).only_text]
+    return options.with_kind("text", tables)
+
+
 def survey(options: Table, project: Project) -> Survey:
+    """It is cached, so that an unchanged table is read only once."""
     path = project.path(options.path)
     memo = project.cache / "surveys" / f"{digest(str(path), options.model_dump())}.json"
-    content, known = [fingerprint(project, [path]), _reader()], read_json(memo, {})
+    content = [fingerprint(project, [path]), _code_hash()]
+    known = read_json(memo, {})
     if known.get("content") != content:
-        write_memo(memo, known := {"content": content, "survey": asdict(_read(options, project))})
+        known = {"content": content, "survey": asdict(_read(options, project))}
+        write_memo(memo, known)
     return Survey(**known["survey"])
 
 
+def _files_of(source: Source, project: Project) -> list[Path]:
+    """Its file or folder, and then any images that its table names."""
+    if isinstance(source, Table):
+        return [project.path(source.path), *map(Path, survey(source, project).images)]
+    path = source.local_path()
+    return [project.path(path)] if path else []
+
+
 @functools.cache
-def _reader() -> str:
-    """Another release may read the same table otherwise."""
+def _code_hash() -> str:
+    """A hash of the readers' code, since other code may read the same table in another way."""
     return digest([file_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))])
 
 

@@ -1,10 +1,7 @@
-"""What a key that says `auto` stands for: what it first resolved to in its experiment, on whichever machine."""
-
-import functools
+"""The values of keys that say `auto`. An experiment keeps those that it first got, even on another machine."""
 
 from ton_pipeline.project import Project
-from ton_pipeline.runtime.ledger import LastRun, last_runs
-from ton_pipeline.runtime.store.pins import add_pins, read_pins
+from ton_pipeline.runtime.store.pins import add_pins, auto_entry, read_pins
 
 
 class AutoValues:
@@ -12,22 +9,9 @@ class AutoValues:
         self._project, self._experiment, self._pins = project, experiment, read_pins(project)
 
     def get(self, key: str, arm: str) -> str | None:
-        return self._pins.get(self._entry(key)) or self._as_last_run(key, arm)
+        """A pin for the arm outranks the experiment's."""
+        for_arm = self._pins.get(auto_entry(self._experiment, key, arm))
+        return for_arm or self._pins.get(auto_entry(self._experiment, key))
 
     def keep(self, values: dict[str, str]) -> None:
-        add_pins(self._project, {self._entry(key): value for key, value in values.items()})
-
-    def _entry(self, key: str) -> str:
-        return f"auto:{self._experiment}:{key}"
-
-    @functools.cached_property
-    def _runs_of_0_1(self) -> dict[str, LastRun]:
-        return {asset: run for asset, run in last_runs(self._project, self._experiment).items() if not run.pins_auto}
-
-    def _as_last_run(self, key: str, arm: str) -> str | None:
-        """Release 0.1 pinned nothing, so the values in its runs' parameters stand in."""
-        section, _, name = key.rpartition(".")
-        for _, run in sorted(self._runs_of_0_1.items(), key=lambda item: item[0].split("/")[1] != arm):
-            if value := (run.parameters.get(section, {}) if section else run.parameters).get(name):
-                return str(value)
-        return None
+        add_pins(self._project, {auto_entry(self._experiment, key): value for key, value in values.items()})

@@ -12,7 +12,7 @@ from ton_pipeline.runtime.store.artifacts import Artifact
 
 
 class Garbage:
-    """No run may be under way. The experiments in `forgotten` protect nothing that they do not use."""
+    """Finds the unused files. No run may be under way. An experiment in `forgotten` keeps only what it uses now."""
 
     def __init__(self, plan: Plan, forgotten: Collection[str] = ()) -> None:
         self._plan, self._inventory, self._forgotten = plan, Inventory(plan), forgotten
@@ -31,7 +31,7 @@ class Garbage:
         write_owners(self._plan.project, owners)
 
     def _protecting(self) -> dict[str, str]:
-        """Until an experiment's first stage is stored, nothing shows that its data is where the file says."""
+        """Those that cannot be planned, or have yet to read their data: nothing shows what they will use."""
         reasons = {name: f"`ton run {self._plan.file_of(name)}` has yet to read its data" for name in self._unread()}
         made = {owner.experiment for path in self._places for owner in self._inventory.owners[path.stem]}
         gone = {name: "it cannot be planned" for name in made if name not in self._plan.reports}
@@ -47,8 +47,9 @@ class Garbage:
         in_doubt = bool({*self.protecting, *self._plan.broken, *self._unread()}.difference(self._forgotten))
 
         def kept(key: str) -> bool:
-            protected = any(owner.experiment in self.protecting for owner in owners[key]) if key in owners else in_doubt
-            return key in used or protected
+            if key in used:
+                return True
+            return any(owner.experiment in self.protecting for owner in owners[key]) if key in owners else in_doubt
 
         folders = {name: sorted(project.store.glob(f"{name}/*/")) for name in self._plan.stages}
         outputs = {name: [f for f in found if not f.suffix and not kept(f.name)] for name, found in folders.items()}
@@ -68,7 +69,8 @@ class Garbage:
             if found := outputs.find(node):
                 keys.add(found.key)
                 continue
-            keys.update(filter(None, (outputs.key(node), outputs.key(node, outputs.params(node).as_json()))))
+            if key := outputs.key(node):  # it names the checkpoint of unfinished training
+                keys.add(key)
             keys.update(each.key for each in outputs.stored(node.stage.name) if self._may_return(node, each, keys))
         return keys
 
@@ -79,9 +81,10 @@ class Garbage:
         params = self._outputs.params(node)
         if params.keyed() != params.keyed(artifact.parameters) or node.parents.keys() != artifact.parents.keys():
             return False
-        return all(
-            found.content == artifact.parents[name]["content"]
-            if (found := self._outputs.find(parent))
-            else not parent.stage.trains or artifact.parents[name]["key"] in used
-            for name, parent in node.parents.items()
-        )
+        return all(self._may_match(parent, artifact.parents[name], used) for name, parent in node.parents.items())
+
+    def _may_match(self, parent: Node, recorded: dict[str, str], used: set[str]) -> bool:
+        """Whether a parent has the recorded content, or may get it. Training anew is not expected to repeat it."""
+        if found := self._outputs.find(parent):
+            return found.content == recorded["content"]
+        return not parent.stage.trains or recorded["key"] in used

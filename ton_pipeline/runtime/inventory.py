@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,8 @@ UNOWNED = "no experiment is known to have made it"
 
 @dataclass(frozen=True)
 class Entry:
+    """A stored output, as one of its owners sees it."""
+
     stage: Stage[Any]
     artifact: Artifact
     owner: Owner | None
@@ -64,37 +67,41 @@ class Inventory:
         """The experiments that have a file, and results that are no longer current. Each has the first reason."""
         reasons = {name: reason for name, reason in self.unplannable.items() if reason != GONE}
         for node in self._nodes.values():
-            if (
-                node.experiment not in reasons
-                and not self.outputs.find(node)
-                and last_run(self.plan.project, node.asset)
-            ):
+            if node.experiment in reasons or self.outputs.find(node):
+                continue
+            if last_run(self.plan.project, node.asset):
                 reasons[node.experiment] = f"{status_of(node, self.outputs).reason} ({node.asset})"
         return reasons
 
     @functools.cached_property
     def entries(self) -> list[Entry]:
-        """The current ones come first, in the plan's order."""
+        """An entry for each output and owner. The current ones come first, in the plan's order."""
         current = {
             self.outputs.owner(node): (node.stage, found)
             for node in self._nodes.values()
             if (found := self.outputs.find(node))
         }
-        entries = [Entry(stage, found, o, self._lineage(found, o), None, True) for o, (stage, found) in current.items()]
-        users, last = defaultdict[str, list[Owner]](list), self._last_of_the_unplannable()
-        for owner, (_, found) in current.items():
-            users[found.key].append(owner)
+        entries, users = [], defaultdict[str, list[Owner]](list)
+        for owner, (stage, artifact) in current.items():
+            entries.append(Entry(stage, artifact, owner, self._lineage(artifact, owner), None, latest=True))
+            users[artifact.key].append(owner)
         for stage, artifact in self.stored:
-            made = [o if stage.level == "seed" else replace(o, seed=None) for o in self.owners.get(artifact.key, ())]
-            newest = {owner.asset: owner for owner in [*made, *users[artifact.key]]}
-            for owner in dict.fromkeys(made):
-                lineage, is_newest = self._lineage(artifact, owner), newest[owner.asset] == owner
-                if owner not in users[artifact.key] and (is_newest or len(lineage) > len(owner.ancestors)):
-                    latest = is_newest and (owner.asset, artifact.key) in last
-                    entries.append(Entry(stage, artifact, owner, lineage, self._stale_reason(owner, lineage), latest))
-            if not newest:
-                entries.append(Entry(stage, artifact, None, self._lineage(artifact, None), UNOWNED, False))
+            entries += self._stale_entries(stage, artifact, users[artifact.key])
         return entries
+
+    def _stale_entries(self, stage: Stage[Any], artifact: Artifact, users: list[Owner]) -> Iterator[Entry]:
+        """An entry for each owner that the output was made for and that is not among its present `users`."""
+        recorded = self.owners.get(artifact.key, [])
+        makers = recorded if stage.level == "seed" else [replace(owner, seed=None) for owner in recorded]
+        if not makers and not users:
+            yield Entry(stage, artifact, None, self._lineage(artifact, None), UNOWNED, latest=False)
+        newest = {owner.asset: owner for owner in [*makers, *users]}
+        for owner in dict.fromkeys(makers):
+            lineage, is_newest = self._lineage(artifact, owner), newest[owner.asset] == owner
+            has_all_ancestors = len(lineage) > len(owner.ancestors)
+            if owner not in users and (is_newest or has_all_ancestors):
+                latest = is_newest and (owner.asset, artifact.key) in self._last_of_the_unplannable
+                yield Entry(stage, artifact, owner, lineage, self._stale_reason(owner, lineage), latest)
 
     def _lineage(self, artifact: Artifact, owner: Owner | None) -> list[Artifact]:
         if owner:
@@ -116,6 +123,7 @@ class Inventory:
         ]
         return "; ".join(dict.fromkeys(changes)) or "an output that it was made from has changed or is missing"
 
+    @functools.cached_property
     def _last_of_the_unplannable(self) -> set[tuple[str, str]]:
         """Each asset's last output, where that was made from the last outputs of its parents."""
         last: set[tuple[str, str]] = set()

@@ -1,6 +1,5 @@
-"""Which assets each stored output was made for, and what each asset last stood for."""
+"""Two records beside the store: the assets that each output was made for, and each asset's last run."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
@@ -15,15 +14,13 @@ from ton_pipeline.runtime.store.files import read_json, write_json
 
 @dataclass(frozen=True)
 class LastRun:
-    """It explains staleness, and never locates an input."""
+    """The output that an asset last had. It is used to explain staleness, and never to find an input."""
 
     key: str
     content: str
     parameters: dict[str, Any]
     parents: dict[str, dict[str, str]]
     code_version: str
-    pins_auto: bool = False
-    """False in a record of release 0.1."""
 
     @property
     def model_folder(self) -> str | None:
@@ -32,12 +29,14 @@ class LastRun:
 
 @dataclass(frozen=True)
 class Owner:
+    """An asset that an output was made for."""
+
     experiment: str
     arm: str | None
     seed: int | None
     asset: str
     ancestors: Sequence[str] = ()
-    """Their keys. Parents with the same bytes share a child, so its manifest names only the first of them."""
+    """Its ancestors' keys. The manifest will not do: parents with the same bytes share a child, which names one."""
 
 
 Owners = dict[str, list[Owner]]
@@ -56,34 +55,22 @@ def last_runs(project: Project, experiment: str = "") -> dict[str, LastRun]:
 
 
 def record_run(project: Project, asset: str, artifact: Artifact, code_version: str) -> None:
-    run = LastRun(artifact.key, artifact.content, artifact.parameters, artifact.parents, code_version, pins_auto=True)
+    run = LastRun(artifact.key, artifact.content, artifact.parameters, artifact.parents, code_version)
     write_json(_history(project) / f"{asset}.json", asdict(run))
 
 
 def read_owners(project: Project) -> Owners:
-    """Release 0.1 kept no such list. There each asset owns its last output, and older outputs have no owner."""
-    if (stored := read_json(_owners_file(project))) is not None:
-        return {
-            key: [Owner(e, arm, seed, asset, tuple(keys)) for e, arm, seed, asset, keys in its]
-            for key, its in stored.items()
-        }
-    owners: Owners = {}
-    runs = last_runs(project)
-    seeds = {
-        asset.rpartition("/")[0]: run.parameters["seed"] for asset, run in runs.items() if "seed" in run.parameters
+    stored = read_json(_owners_file(project))
+    if stored is None:
+        return _owners_from(last_runs(project))
+    return {
+        key: [Owner(experiment, arm, seed, asset, tuple(ancestors)) for experiment, arm, seed, asset, ancestors in its]
+        for key, its in stored.items()
     }
-    for asset, run in runs.items():
-        experiment, *middle, _ = asset.split("/")
-        named = re.fullmatch(r"seed-(\d+)", middle[1]) if len(middle) > 1 else None
-        seed = int(named[1]) if named else seeds.get(asset.rpartition("/")[0], 0) if middle else None
-        owners.setdefault(run.key, []).append(
-            Owner(experiment, middle[0] if middle else None, seed, asset, _ancestors(asset, runs))
-        )
-    return owners
 
 
 def claim(project: Project, key: str, owner: Owner) -> None:
-    """It comes before the work, so that no output or checkpoint is ever without its owner."""
+    """Records an owner. Call it before the work, so that no output or checkpoint is ever without one."""
     with FileLock(project.state / "owners.lock"):
         owners = read_owners(project)
         if owner not in owners.setdefault(key, [])[-1:] or not _owners_file(project).exists():
@@ -95,10 +82,28 @@ def write_owners(project: Project, owners: Owners) -> None:
     write_json(_owners_file(project), {key: list(map(astuple, its)) for key, its in owners.items() if its})
 
 
+def _owners_from(runs: dict[str, LastRun]) -> Owners:
+    """Rebuilds a list that is missing or damaged. Each asset owns its last output, and older outputs have no owner."""
+    seeds = {_folder(asset): run.parameters["seed"] for asset, run in runs.items() if "seed" in run.parameters}
+    owners: Owners = {}
+    for asset, run in runs.items():
+        experiment, _, rest = _folder(asset).partition("/")
+        arm, _, seed_folder = rest.partition("/")
+        seed = int(seed_folder.removeprefix("seed-")) if seed_folder else seeds.get(_folder(asset), 0)
+        owner = Owner(experiment, arm or None, seed if arm else None, asset, _ancestors(asset, runs))
+        owners.setdefault(run.key, []).append(owner)
+    return owners
+
+
+def _folder(asset: str) -> str:
+    """An asset's name without its stage: `EXPERIMENT`, `EXPERIMENT/ARM` or `EXPERIMENT/ARM/seed-N`."""
+    return asset.rpartition("/")[0]
+
+
 def _ancestors(asset: str, runs: dict[str, LastRun]) -> tuple[str, ...]:
     keys: list[str] = []
     for parent in runs[asset].parents.values():
-        beside = (other for other in runs if other != asset and asset.startswith(other.rpartition("/")[0] + "/"))
+        beside = (other for other in runs if other != asset and asset.startswith(f"{_folder(other)}/"))
         found = next((other for other in beside if runs[other].content == parent["content"]), None)
         keys += [*_ancestors(found, runs), runs[found].key] if found else [parent["key"]]
     return tuple(dict.fromkeys(keys))

@@ -1,6 +1,5 @@
 """Makes one asset's output, unless the store has it."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -46,8 +45,6 @@ def _materialize(project: Project, node: Node, report: Callable[[Event], None], 
     def write(out: Path) -> Metrics:
         nonlocal computed
         computed = True
-        with contextlib.suppress(FileNotFoundError):  # where release 0.1 left it
-            project.checkpoint(str(outputs.key(node, params.as_json()))).replace(project.checkpoint(key))
         checks = [check.pinned(commits) for check in node.checks]
         return run(Job(project, node.stage, params, inputs, out, report, node.placement, key, node.asset, checks))
 

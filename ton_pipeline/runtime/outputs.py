@@ -1,11 +1,11 @@
-"""Where a plan's outputs are in the store. They are found by key, never as "the latest"."""
+"""Finds the stored output of each node of a plan. It goes by the node's key, and never takes the latest output."""
 
 import functools
 
 from ton_pipeline.hashing import digest
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.ledger import Owner
-from ton_pipeline.runtime.params import Json, Params
+from ton_pipeline.runtime.params import Params
 from ton_pipeline.runtime.plan import Node
 from ton_pipeline.runtime.store.artifacts import Artifact, Store
 from ton_pipeline.runtime.store.pins import pinned
@@ -18,7 +18,6 @@ class Outputs:
         self.project, self.store = project, Store(project.store)
         self.find = functools.cache(self._find)
         self.stored = functools.cache(self.store.outputs_of)
-        self._equals: dict[str, dict[str, Artifact]] = {}
         self._commits = functools.cache(functools.partial(pinned, project))
 
     def params(self, node: Node) -> Params:
@@ -26,15 +25,16 @@ class Outputs:
         return node.params.pinned(self._commits)
 
     def is_pinned(self, node: Node) -> bool:
+        """Whether the commit of each of its Hub names is known."""
         return self.params(node) == node.params.pinned(lambda *name: self._commits(*name) or "unknown")
 
-    def key(self, node: Node, parameters: Json | None = None) -> str | None:
+    def key(self, node: Node) -> str | None:
         """None while a parent is missing. Names of experiments and arms are no part of it, so they share work."""
         parents = {name: self.find(parent) for name, parent in node.parents.items()}
         contents = {name: parent.content for name, parent in parents.items() if parent}
         if len(contents) < len(parents):
             return None
-        return digest(node.stage.name, parameters or self.params(node).keyed(), contents)
+        return digest(node.stage.name, self.params(node).keyed(), contents)
 
     def owner(self, node: Node) -> Owner:
         ancestors = tuple(found.key for each in node.lineage()[:-1] if (found := self.find(each)))
@@ -43,14 +43,5 @@ class Outputs:
     def _find(self, node: Node) -> Artifact | None:
         if (key := self.key(node)) is None:
             return None
-        found = self.store.find(node.stage.name, key) or self._equal(node, key)
+        found = self.store.find(node.stage.name, key)
         return found if found and node.stage.is_whole(self.project, found) else None
-
-    def _equal(self, node: Node, key: str) -> Artifact | None:
-        """Release 0.1 hashed the keys that only trade memory for time too, so its outputs may lie under other keys."""
-        if (name := node.stage.name) not in self._equals:
-            self._equals[name] = {
-                digest(name, node.params.keyed(each.parameters), each.parent_contents): each
-                for each in self.stored(name)
-            }
-        return self._equals[name].get(key)

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from ton_pipeline.errors import TonError
 from ton_pipeline.project import Project
+from ton_pipeline.runtime.store.files import is_locked
+from ton_pipeline.runtime.store.migration import ensure_current
 
 
 @contextmanager
@@ -25,14 +27,7 @@ def running(project: Project) -> Iterator[Path]:
 
 
 def is_running(project: Project) -> bool:
-    """A stage's own lock shows a run of release 0.1."""
-    for lock in [*project.state.glob("runs/*/lock"), *project.store.glob("*/*.lock")]:
-        try:
-            with FileLock(lock, blocking=False):
-                pass
-        except Timeout:
-            return True
-    return False
+    return any(map(is_locked, project.state.glob("runs/*/lock")))
 
 
 @contextmanager
@@ -45,7 +40,7 @@ def no_runs(project: Project) -> Iterator[None]:
 
 
 def leftovers(project: Project) -> list[Path]:
-    """What killed runs left half-written. Ask inside `no_runs`."""
+    """The files that killed runs left half-written. Call it inside `no_runs`."""
     scratch = ("runs/*", "trial-*", "cache/sampling/*", "cache/ray/*", "store/*/*.draft")
     folders = [path for pattern in scratch for path in project.state.glob(pattern)]
     files = [*project.state.rglob(".*.draft"), *project.root.glob(".*.draft*"), *project.root.glob("reports/.*.draft")]
@@ -53,5 +48,7 @@ def leftovers(project: Project) -> list[Path]:
 
 
 def _gate(project: Project) -> FileLock:
+    """The lock that a run takes to start. An upgrade of the store takes it too, and so must come first."""
+    ensure_current(project)
     project.state.mkdir(parents=True, exist_ok=True)
     return FileLock(project.state / "runs.lock")

@@ -44,7 +44,7 @@ def status_of(node: Node, outputs: Outputs) -> Status:
 
 
 def is_recorded(node: Node, outputs: Outputs) -> bool:
-    """In the store, and in Dagster's history too. After a reverted edit only the first holds."""
+    """Whether the node's output is stored and is also the one that Dagster last saw. A reverted edit breaks that."""
     found, last = outputs.find(node), last_run(outputs.project, node.asset)
     return bool(found and last and (last.content, last.code_version) == (found.content, node.code_version))
 

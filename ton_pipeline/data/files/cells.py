@@ -17,7 +17,7 @@ class Number(str):
 
 
 class Noted(str):
-    """A cell that is not what the file stores, with a note of `notes.py` that says how."""
+    """A cell that differs from what the file stores, with the name in `rows.NOTES` that says how."""
 
     note: str
 
@@ -28,7 +28,7 @@ class Noted(str):
 
 
 def is_number(cell: Any) -> bool:
-    """By its type in the file. A CSV file has no types."""
+    """Whether the file stores the cell as a number. A CSV file never does."""
     return isinstance(cell, Number | int | float) and not isinstance(cell, bool)
 
 
@@ -61,7 +61,7 @@ def as_list(cell: Any) -> list[Any] | None:
 
 
 def _unquoted(item: str) -> str:
-    """A backslash that was typed once, as in `'\\frac'`, stays."""
+    """The text of a quoted item. A backslash that was typed once, as in `'\\frac'`, stays."""
     if re.search(r"""\\[^\\'"nu]""", item.replace("\\\\", "")):
         return item[1:-1]
     try:

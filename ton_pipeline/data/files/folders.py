@@ -11,7 +11,7 @@ USUAL = ("train", "validation", "test")
 
 
 def files_in(folder: Path) -> Iterator[Path]:
-    """In order, without hidden files and those that macOS adds to archives."""
+    """The folder's files in order, without hidden ones and those that macOS adds to archives."""
     seen = set()
     for place, folders, names in os.walk(folder, followlinks=True):
         seen.add(os.path.realpath(place))
@@ -21,7 +21,7 @@ def files_in(folder: Path) -> Iterator[Path]:
 
 
 def usual_split(name: str) -> str | None:
-    """Of a name such as `valid`, `val2017` or `test-00000-of-00002.parquet`."""
+    """The split that a name such as `valid`, `val2017` or `test-00000-of-00002.parquet` stands for."""
     word = split_name(re.split(r"[-_.]|(?=\d)", name)[0])
     return word if word in USUAL else None
 
@@ -31,7 +31,7 @@ def split_of_folders(file: Path, root: Path) -> str | None:
 
 
 def split_of_table(file: Path, root: Path) -> str | None:
-    """As on the Hub, from the table's name or its folder's. A name such as `testmini` is a split of its own."""
+    """The split in a table's name or its folder's, as on the Hub. A name such as `testmini` is a split of its own."""
     if split := usual_split(file.name) or split_of_folders(file, root) or usual_split(root.name):
         return split
     words = [*re.split(r"[-_.]", file.stem.lower()), file.parent.name.lower()]

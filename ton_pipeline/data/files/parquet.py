@@ -27,7 +27,7 @@ def parquet_entries(files: Sequence[Path]) -> Iterator[Entry]:
 
 
 def shuffled_entries(files: Sequence[Path], seed: int, scratch: Path) -> Iterator[Entry]:
-    """In a seeded order. Parquet cannot give one row cheaply, so the files are unpacked under `scratch` and mapped."""
+    """The files' records in a seeded order. Parquet cannot give one row cheaply, so they are unpacked in `scratch`."""
     scratch.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         folder, tables = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))), []
@@ -58,7 +58,7 @@ def _entry(file: Path, number: int, cells: dict[str, Any], names: dict[str, list
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """The library `datasets` keeps them in the file's metadata."""
+    """The names of each class column's numbers, which the library `datasets` keeps in the file's metadata."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     return {
         column: feature["names"]

@@ -32,7 +32,7 @@ class Entry:
 
 
 def read_entries(file: Path, options: Table, header_score: HeaderScore) -> Iterator[Entry]:
-    """`header_score` says how many of the wanted columns a row names."""
+    """A table file's records. `header_score` says how many of the wanted columns a row names."""
     suffix = file.suffix.lower()
     if suffix in (".xlsx", ".xlsm"):
         return _under_header(file, _sheet(file, options.sheet, header_score), header_score)
@@ -81,7 +81,7 @@ def _json_entry(where: str, record: Any) -> Entry:
 
 
 def _delimited(file: Path, text: str, header_score: HeaderScore) -> Grid:
-    """The separator is the one under which some early line reads best as the header."""
+    """The rows of a CSV or TSV file, cut at the separator under which some early line reads best as the header."""
     csv.field_size_limit(2**31 - 1)  # an overlong cell rejects its row later, by name
     lines = text.split("\n", HEADER_ROWS)[:HEADER_ROWS]
     fits = {
@@ -121,7 +121,7 @@ def _record(lines: list[str], at: int, separator: str) -> tuple[list[str] | None
 
 
 def _has_image(cells: list[str]) -> bool:
-    """Not counting an image that follows the end of a quoted cell, which is the rest of the same row."""
+    """Whether a cell names an image. One that follows the end of a quoted cell is the rest of the row before."""
     for cell in cells:
         if is_image(cell.strip('"') if cell.count('"') == 2 else cell):
             return True
@@ -178,7 +178,7 @@ def _shown(value: Any, number_format: str | None) -> str:
 
 
 def _clock(value: datetime.time | datetime.timedelta, number_format: str) -> str:
-    """The seconds are left out where the sheet hides them and they are zero."""
+    """A time as text, without its seconds where the sheet hides them and they are zero."""
     span = value if isinstance(value, datetime.timedelta) else None
     seconds = round(span.total_seconds()) if span is not None else value.hour * 3600 + value.minute * 60 + value.second  # type: ignore[union-attr]
     hours, minutes, seconds = seconds // 3600, seconds // 60 % 60, seconds % 60

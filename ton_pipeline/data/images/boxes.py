@@ -12,7 +12,7 @@ OVERHANG = 0.02
 
 
 def to_unit(row: Row, source: Source, size: tuple[int, int]) -> None:
-    """Unless the source says otherwise, a gold with a value of 2 or more is in pixels."""
+    """Scales the row's gold to 0 to 1. Unless the source says otherwise, one with a value of 2 or more is in pixels."""
     points = [point for answer in accepted(row.answer) if (point := read_point(answer))]
     units = getattr(source, "coordinates", None) or ("pixels" if max(map(max, points)) >= 2 else "unit")
     layout = getattr(source, "box", None) or ("xywh" if row.sized_box else "xyxy")

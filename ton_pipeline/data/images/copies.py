@@ -9,7 +9,7 @@ from ton_pipeline.data.examples import image_path
 from ton_pipeline.project import Project
 
 SIDE = 16
-"""Of the grey thumbnail by which candidates are found."""
+"""The side of the grey thumbnail by which candidates are found."""
 NEAR, SAME, SAME_COLOUR = 16, 32, 24
 """The most that any pixel of a copy differs, of 255: in the thumbnails, at a closer look, and in colour."""
 CLOSER, BLOCK = 192, 256
@@ -20,7 +20,7 @@ def thumbnail(image: Image.Image) -> bytes:
 
 
 def copies(project: Project, held_out: Mapping[str, bytes], train: Mapping[str, bytes]) -> Iterator[tuple[str, str]]:
-    """Pairs of hashes. Both mappings give each stored image's thumbnail."""
+    """Yields the hash of each copy with its training image's. Both mappings give each stored image's thumbnail."""
     if not held_out or not train:
         return
     (own, own_NP), (known, known_MP) = _by_brightness(held_out), _by_brightness(train)
@@ -41,7 +41,7 @@ def _by_brightness(thumbnails: Mapping[str, bytes]) -> tuple[list[str], np.ndarr
 
 
 def _alike(project: Project, *names: str) -> bool:
-    """Two receipts that differ in one digit have much the same thumbnail, so the images themselves decide."""
+    """Compares the images themselves: two receipts that differ in one digit have much the same thumbnail."""
     with Image.open(image_path(project, names[0])) as first, Image.open(image_path(project, names[1])) as second:
         width, height = min(first.size, second.size)
 

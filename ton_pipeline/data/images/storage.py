@@ -36,7 +36,7 @@ class StoredImage:
     """The hash of the pixels before scaling. Splits go by it, so `max_pixels` moves no row."""
     stored: str
     size: tuple[int, int]
-    """Before scaling."""
+    """The width and height before scaling."""
     thumbnail: bytes
     dark: bool
 
@@ -58,7 +58,7 @@ def store_image(project: Project, source: ImageSource, max_pixels: int) -> Store
 
 
 def normalise(image: Image.Image) -> Image.Image:
-    """Upright, 8-bit RGB, with transparency on white."""
+    """The image upright, in 8-bit RGB, with white behind any transparency."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
         image = _eight_bit(image)
@@ -68,7 +68,7 @@ def normalise(image: Image.Image) -> Image.Image:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """A plain conversion clips at 255. A 16-bit file often holds 10, 12 or 14 bits, so the brightest pixel decides."""
+    """Scales to 8 bits. A 16-bit file often holds 10, 12 or 14, so its brightest pixel decides the scale."""
     floats = image.convert("F")
     lowest, highest = map(float, floats.getextrema())  # type: ignore[arg-type]
     black = min(lowest, 0)

@@ -44,7 +44,7 @@ class _Turn:
 
 
 def flatten(cells: Cells) -> list[Flat]:
-    """`cells` has its keys in lower case."""
+    """Splits a record into one for each of its questions. `cells` has its keys in lower case."""
     for name in _CONVERSATIONS:
         if isinstance(cells.get(name), str) and cells[name].startswith('[{"'):  # as a CSV file holds one
             with contextlib.suppress(ValueError, RecursionError):
@@ -103,7 +103,7 @@ def _conversation(cells: Cells, key: str) -> list[Flat]:
 
 
 def _answer(flat: Flat, reply: str | None, column: str | None) -> None:
-    """A column of golds outranks a reply that differs from it, unless the column is only prose."""
+    """Sets the answer. A column of golds outranks a reply that differs from it, unless the column is only prose."""
     gold = flat.cells[column] if column else None
     if reply is not None and column:
         marked, said = final_answer(cell_text(gold))[0], final_answer(reply)[0] or reply.strip()

@@ -1,4 +1,4 @@
-"""Which column of a table is what."""
+"""Finds which columns of a table hold the image, the question, the answer and so on."""
 
 import re
 from collections import Counter
@@ -65,7 +65,7 @@ class Columns:
         return sum(not present.isdisjoint(map(column_name, mapped.get(role, names))) for role, names in NAMES.items())
 
     def roles(self, present: Sequence[str], names: dict[str, str]) -> Roles:
-        """`names` is `names_of` the header, and `present` has a record's columns once its conversation is read."""
+        """The columns of each role. `names` is `names_of` the header, and `present` the flattened record's columns."""
         typed = {written.strip().casefold(): name for written, name in names.items()}
         mapped = {
             role: [typed.get(each.strip().casefold()) or column_name(each) for each in given]
@@ -86,7 +86,7 @@ class Columns:
         return found | mapped
 
     def check(self, roles: Roles, cells: dict[str, Any]) -> None:
-        """A table may do without images, unless it names some in a column that would be passed over."""
+        """Refuses a table that lacks a needed column. It may lack images, unless an unused column names some."""
         present = list(cells)
         needs_image = self.options.question or any(map(holds_image, cells.values()))
         for role in self._mapped:

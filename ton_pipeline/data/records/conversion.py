@@ -31,7 +31,7 @@ class Mapper:
         self._roles = functools.cache(lambda present, header: self.columns.roles(present, _names(header)))
 
     def rows(self, entries: Iterable[Entry], split: str = "train") -> Iterator[Row]:
-        """The first sound record must have the needed columns. A later one that lacks them is rejected."""
+        """The records as rows. The first sound one must have the needed columns. A later one without is rejected."""
         illustrated: bool | None = None
         for entry in entries:
             names = _names(header := tuple(entry.cells))

@@ -65,7 +65,7 @@ def read_gold(row: Row, cell: Any, kind: str, *, plural: bool = False) -> None:
 
 
 def _answers(cell: Any, kind: str, *, plural: bool) -> list[str]:
-    """With `plural`, a list of numbers is several answers, unless it is a point or was written as one text."""
+    """The accepted answers. With `plural`, a list of numbers is several, unless it is a point or was one text."""
     if isinstance(cell, dict) and kind == "point":
         cell = next((value for value in cell.values() if isinstance(value, list)), [cell.get("x"), cell.get("y")])
     elif isinstance(cell, dict) and isinstance(cell.get("text"), list):  # as in SQuAD
@@ -86,7 +86,7 @@ def _is_unit_point(text: str) -> bool:
 
 
 def _without_float_noise(text: str) -> str:
-    """2.7 comes back from float32 as 2.700000047683716, which no reply would equal."""
+    """Rounds off float noise: 2.7 comes back from float32 as 2.700000047683716, which no reply would equal."""
     if not re.fullmatch(r"-?\d{1,15}\.\d+", text) or len(text.replace(".", "").strip("-0")) <= 10:
         return text
     value = float(text)
@@ -96,7 +96,7 @@ def _without_float_noise(text: str) -> str:
 
 
 def settle_decimal_mark(row: Row, mark: str | None, kind: str) -> bool:
-    """Answers are matched with a decimal point. Returns whether an answer such as `2,5` is left as text."""
+    """Rewrites the answer with a decimal point. Returns whether an answer such as `2,5` is left as text."""
     if mark == ",":
         row.answer = write_gold([_with_point(row, answer, kind) for answer in accepted(row.answer)])
     elif mark is None and kind == "number" and _COMMA_DECIMAL.fullmatch(row.answer):
@@ -109,7 +109,7 @@ def settle_decimal_mark(row: Row, mark: str | None, kind: str) -> bool:
 
 
 def _with_point(row: Row, answer: str, kind: str) -> str:
-    """A point stands between thousands only where it can: `0.125` and `1234.567` keep theirs."""
+    """Makes a decimal comma a point. A point is dropped only between thousands: `0.125` and `1234.567` keep theirs."""
     whole = re.sub(r"(?<![\d.])[1-9]\d{0,2}(?:\.\d{3})+(?![\d.])", lambda found: found[0].replace(".", ""), answer)
     if re.search(r"\d\.\d{3}(?!\d)", whole):
         row.note("decimal")
@@ -122,7 +122,7 @@ def is_prose(answer: str) -> bool:
 
 
 def kind_of(row: Row) -> str:
-    """For a row whose source names no kind. A number with a leading zero is a code."""
+    """Infers a row's kind of answer from its gold. A number with a leading zero is a code, and so is text."""
     answers = accepted(row.answer)
     if (options := options_in(row.question)) and all(_is_letter(answer, len(options)) for answer in answers):
         return "choice"

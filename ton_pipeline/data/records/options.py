@@ -21,7 +21,7 @@ _MEANINGS = {"letter": "a letter", "text": "an option's text", "index0": "an ind
 
 
 def read_options(cells: Sequence[Any]) -> list[str]:
-    """From a column for each option, or from one cell that lists them."""
+    """A row's options, from a column for each or from one cell that lists them."""
     listed = list(cells) if len(cells) != 1 else _listed(cells[0])
     options = [" ".join(cell_text(option).split()) for option in listed]
     while options and options[-1] in ("", "nan"):
@@ -35,7 +35,7 @@ def read_options(cells: Sequence[Any]) -> list[str]:
 
 
 def could_be_options(cells: Sequence[Any], gold: str) -> bool:
-    """Columns `a` and `b` may be measurements, and a text in `options` may list a car's extras. The gold shows it."""
+    """Whether the gold picks one of the cells. If not, columns `a` and `b` may be measurements, for example."""
     options = [text for cell in (cells if len(cells) > 1 else _listed(cells[0])) if (text := cell_text(cell).strip())]
     fits = all(_positions(part, options) for part in several_letters(gold) or [gold.strip()])
     if len(options) > 2:  # a letter past the last option is a mistake, which is to be reported

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ton_pipeline.answers.actions import Action, write_action
-from ton_pipeline.data.files.json_files import published
 from ton_pipeline.data.rows import Context, Row
 from ton_pipeline.data.settings import Aitz
+from ton_pipeline.data.sources.published import published
 
 ADDRESS = "and unpack the archive that https://github.com/IMNearth/CoAT links to"
 TYPE, GESTURE = 3, 4

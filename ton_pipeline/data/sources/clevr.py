@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ton_pipeline.data.files.json_files import published
 from ton_pipeline.data.rows import Context, Row
 from ton_pipeline.data.settings import Clevr
+from ton_pipeline.data.sources.published import published
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import draw
 

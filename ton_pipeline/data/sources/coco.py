@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ton_pipeline.data.files.folders import split_of_folders, usual_split
-from ton_pipeline.data.files.json_files import published
 from ton_pipeline.data.images.boxes import corners
 from ton_pipeline.data.rows import Context, Row
 from ton_pipeline.data.settings import Detection
 from ton_pipeline.data.sources.detection import Annotated, Files, questions
+from ton_pipeline.data.sources.published import published
 from ton_pipeline.errors import TonError
 
 

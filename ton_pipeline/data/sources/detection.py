@@ -53,7 +53,7 @@ class Files:
         return file.relative_to(self.root).as_posix()
 
     def image(self, written: str, annotation: Path, split: str) -> Path | None:
-        """Of several with that name, the one whose place has most in common with what is known of it."""
+        """The image file of that name. Of several, the one whose path has most in common with what is known of it."""
         wanted = Path(written.replace("\\", "/"))
         hints = {*wanted.parts, *annotation.relative_to(self.root).parts, *annotation.stem.split("_"), split}
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ton_pipeline.data.files.json_files import published
 from ton_pipeline.data.rows import Context, Row, Stream, split_name
 from ton_pipeline.data.settings import Geometry3k, Hub
+from ton_pipeline.data.sources.published import published
 
 ADDRESS = "and unpack the train, val and test archives of https://github.com/lupantech/InterGPS (data/geometry3k)"
 

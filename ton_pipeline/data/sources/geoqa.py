@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ton_pipeline.data.files.json_files import published
 from ton_pipeline.data.rows import Context, Row
 from ton_pipeline.data.settings import GeoQa
-from ton_pipeline.data.sources.r1v import listed_rows
+from ton_pipeline.data.sources.published import listed_rows, published
 
 REPOSITORY = "https://huggingface.co/datasets/Luckyjhg/Geo170K/resolve/main"
 G_LLAVA = "https://github.com/pipilurj/G-LLaVA"

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from ton_pipeline.data.files.json_files import published
 from ton_pipeline.data.rows import Context, Row
 from ton_pipeline.data.settings import Gsm8k
+from ton_pipeline.data.sources.published import published
 
 ADDRESS = "the folder grade_school_math/data of https://github.com/openai/grade-school-math"
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")

@@ -52,7 +52,7 @@ def _load(options: Hub, context: Context, *, streaming: bool) -> Any:
 
 
 def _entries(split: str, part: Any, seed: int | None) -> Iterator[Entry]:
-    """In a seeded order, if there is a seed. Images stay bytes, so that one broken image rejects one row."""
+    """A split's records, shuffled if there is a seed. Images stay bytes, so that a broken one rejects only its row."""
     features = dict(part.features or {})
     for name, feature in features.items():
         if isinstance(feature, datasets.Image):
@@ -69,7 +69,7 @@ def _entries(split: str, part: Any, seed: int | None) -> Iterator[Entry]:
 
 
 def _fetched(cell: Any) -> Any:
-    """An image that is a file of its own in the repository has an address and no bytes."""
+    """Downloads an image that is a file of its own in the repository, and so has an address and no bytes."""
     if isinstance(cell, list):
         return [_fetched(item) for item in cell]
     if (

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from ton_pipeline.data.files.json_files import published
 from ton_pipeline.data.rows import Context, Row
 from ton_pipeline.data.settings import SuperClevr
 from ton_pipeline.data.sources.clevr import HOW_MANY, is_counting, question_row
-from ton_pipeline.data.sources.r1v import listed_rows
+from ton_pipeline.data.sources.published import listed_rows, published
 
 REPOSITORY = "https://huggingface.co/datasets/RyanWW/Super-CLEVR/resolve/main"
 LIST = "superclevr_test200_counting_problems.jsonl"
@@ -44,6 +43,6 @@ def read(options: SuperClevr, context: Context) -> Iterator[Row]:
 
 
 def _split(image: Path) -> str:
-    """The release is one run of 30,000 images, cut by number."""
+    """An image's split. The data set is one run of 30,000 images, cut by number."""
     number = int(image.stem.rsplit("_", 1)[1])
     return "train" if number < 20_000 else "validation" if number < 25_000 else "test"

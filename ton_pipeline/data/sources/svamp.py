@@ -10,9 +10,9 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ton_pipeline.data.files.json_files import published
 from ton_pipeline.data.rows import Context, Row
 from ton_pipeline.data.settings import Svamp
+from ton_pipeline.data.sources.published import published
 from ton_pipeline.errors import TonError
 
 ADDRESS = "https://github.com/arkilpatel/SVAMP"
@@ -38,7 +38,7 @@ def read(options: Svamp, context: Context) -> Iterator[Row]:
 
 
 def _mawps(file: Path, split: str) -> Iterator[Row]:
-    """Its text has `number0` in place of the first number, and so on."""
+    """The rows of a MAWPS file, whose text has `number0` in place of the first number, and so on."""
     with file.open(encoding="utf-8-sig", newline="") as opened:
         for line, problem in enumerate(csv.DictReader(opened), 2):
             try:
@@ -74,7 +74,7 @@ def _prefix(words: Iterator[str], steps: list[str]) -> float:
 
 
 def _infix(words: Iterator[str], steps: list[str]) -> float:
-    """Every operation has its own brackets."""
+    """Evaluates an infix equation, in which every operation has its own brackets, and records its steps."""
     if (word := next(words)) != "(":
         return float(word)
     result = _step(_infix(words, steps), next(words), _infix(words, steps), steps)

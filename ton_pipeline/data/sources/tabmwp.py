@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ton_pipeline.data.files.json_files import published
 from ton_pipeline.data.rows import Context, Row
 from ton_pipeline.data.settings import TabMwp
+from ton_pipeline.data.sources.published import published
 
 ADDRESS = "the folder data/tabmwp of https://github.com/lupantech/PromptPG"
 FILES = {
@@ -39,5 +39,5 @@ def _question(question: str, unit: str | None, choices: list[str] | None) -> str
 
 
 def _without_blank_lines(solution: str) -> str:
-    """They would add to the cost of a thought, and nothing to its working."""
+    """Blank lines would add to the cost of a thought, and nothing to its working."""
     return "\n".join(line.strip() for line in solution.splitlines() if line.strip())

@@ -11,16 +11,18 @@ from typing import Any
 
 from filelock import FileLock
 
-from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest, file_digest
-from ton_pipeline.runtime.store.files import flush, read_json, write_json
+from ton_pipeline.project import Project
+from ton_pipeline.runtime.store.files import flush, has_files, read_json, write_json
+from ton_pipeline.runtime.store.migration import FORMAT, FORMAT_FILE, ensure_current
 
-FORMAT, FORMAT_FILE = 1, "format.json"
 LIBRARIES = ("ton-pipeline", "torch", "transformers", "trl", "peft")
 
 
 @dataclass(frozen=True)
 class Artifact:
+    """One output of a stage: its folder, and the manifest that says what made it."""
+
     folder: Path
     manifest: dict[str, Any]
 
@@ -30,7 +32,7 @@ class Artifact:
 
     @property
     def content(self) -> str:
-        """The hash of the output's bytes, which is what its children's keys depend on."""
+        """The hash of the output's bytes when it was made. Its children's keys depend on it."""
         return str(self.manifest["content"])
 
     @property
@@ -57,28 +59,22 @@ class Artifact:
 
 @dataclass(frozen=True)
 class Store:
+    """A project's outputs. Opening it upgrades an older store, and refuses a newer one."""
+
     root: Path
 
     def __post_init__(self) -> None:
-        """In a newer store every output could look unused, and `ton gc` would remove it."""
-        if (found := read_json(self.root / FORMAT_FILE, FORMAT)) > FORMAT:
-            raise TonError(
-                f"{self.root} has store format {found}, and ton-pipeline {metadata.version('ton-pipeline')} "
-                f"reads up to {FORMAT}. Upgrade ton-pipeline."
-            )
+        state = self.root.parent
+        ensure_current(Project(state.parent, state.name))
 
     def find(self, stage: str, key: str) -> Artifact | None:
         """The output, unless any of its files is gone or cut short."""
         folder = self.root / stage / key
         manifest = read_json(folder / "manifest.json")
-        if manifest is None:
-            return None
-        files = ((folder / name, size) for name, size in manifest["files"].items())
-        whole = all(file.is_file() and file.stat().st_size == size for file, size in files)
-        return Artifact(folder, manifest) if whole else None
+        return Artifact(folder, manifest) if manifest and has_files(folder, manifest["files"]) else None
 
     def outputs_of(self, stage: str) -> list[Artifact]:
-        """All that are whole, from the oldest."""
+        """The stage's undamaged outputs, oldest first."""
         found = (self.find(stage, folder.name) for folder in self.root.glob(f"{stage}/*/") if not folder.suffix)
         return sorted(filter(None, found), key=lambda each: (each.manifest["created"], each.key))
 

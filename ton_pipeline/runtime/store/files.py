@@ -1,4 +1,4 @@
-"""Files that readers see whole or not at all."""
+"""Atomic writes, reads that tolerate damaged files, and file locks."""
 
 import json
 import os
@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 
 @contextmanager
@@ -35,7 +37,7 @@ def write_json(path: Path, value: object) -> None:
 
 
 def write_memo(path: Path, value: object) -> None:
-    """For what only saves time, so that a project on a full or read-only disk can still be read."""
+    """Writes a cache file if it can, so that a project on a full or read-only disk can still be read."""
     with suppress(OSError):
         write_json(path, value)
 
@@ -46,3 +48,16 @@ def read_json(path: Path, default: Any = None) -> Any:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return default
+
+
+def has_files(folder: Path, sizes: dict[str, int]) -> bool:
+    """Whether each named file is in the folder, and has its size."""
+    return all((folder / name).is_file() and (folder / name).stat().st_size == size for name, size in sizes.items())
+
+
+def is_locked(lock: Path) -> bool:
+    try:
+        with FileLock(lock, blocking=False):
+            return False
+    except Timeout:
+        return True

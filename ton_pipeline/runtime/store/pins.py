@@ -1,12 +1,13 @@
-"""What each Hub name, and each key that says `auto`, stood for when the project first used it."""
+"""`pins.json`: values that are looked up once and then kept, such as a Hub name's commit or what `auto` stands for."""
 
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from filelock import FileLock
 
 from ton_pipeline.errors import TonError
+from ton_pipeline.hashing import digest
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.store.files import read_json, write_json
 
@@ -17,14 +18,14 @@ def pinned(project: Project, kind: RepoType, name: str, revision: str | None) ->
     """The recorded commit, with no use of the network."""
     if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
         return revision
-    return read_pins(project).get(_entry(kind, name, revision))
+    return read_pins(project).get(_hub_entry(kind, name, revision))
 
 
 def pin(project: Project, kind: RepoType, name: str, revision: str | None) -> str:
     """The recorded commit, which is looked up and recorded if there is none."""
     if commit := pinned(project, kind, name, revision):
         return commit
-    entry = _entry(kind, name, revision)
+    entry = _hub_entry(kind, name, revision)
     return add_pins(project, {entry: _look_up(kind, name, revision)})[entry]
 
 
@@ -44,7 +45,17 @@ def add_pins(project: Project, pins: dict[str, str]) -> dict[str, str]:
     return read_pins(project)
 
 
-def _entry(kind: RepoType, name: str, revision: str | None) -> str:
+def auto_entry(experiment: str, key: str, arm: str | None = None) -> str:
+    """The entry for a key that says `auto`, in a whole experiment or in one arm."""
+    return f"auto:{experiment}/{arm}:{key}" if arm else f"auto:{experiment}:{key}"
+
+
+def kind_entry(dataset: dict[str, Any], data_files: list[str]) -> str:
+    """The entry for the kind of answer of a dataset's sources that name none. It holds until the dataset changes."""
+    return f"kind:{digest(dataset, data_files)}"
+
+
+def _hub_entry(kind: RepoType, name: str, revision: str | None) -> str:
     return f"{kind}:{name}@{revision or 'main'}"
 
 
