@@ -1,4 +1,4 @@
-"""A model, at any of its checkpoints."""
+"""Loads a model at any of its checkpoints: the base weights, an adapter on them, or fully tuned weights."""
 
 import functools
 import tempfile
@@ -50,6 +50,8 @@ def is_adapter(checkpoint: Path) -> bool:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The weights that a training stage saved."""
+
     folder: Path
     content: str | None
     """The hash of its files, once it is stored."""
@@ -58,7 +60,7 @@ class Checkpoint:
     rounded: bool = False
     """It is an adapter for the base model's weights as they are in 4 bits."""
     native: bool = True
-    """It was trained in the model's own think block, if there is one. Release 0.1 taught Gemma 4 the tags."""
+    """It was trained in the model's own think block. If not, it writes TON's tags, whatever its template has."""
 
     @property
     def needs_merging(self) -> bool:
@@ -72,7 +74,7 @@ class Checkpoint:
 
 @dataclass
 class ModelSource:
-    """A checkpoint is named `base`, or is one of `checkpoints`."""
+    """A base model and its trained checkpoints. A checkpoint's name is `base`, or a key of `checkpoints`."""
 
     project: Project
     params: ModelParams
@@ -115,7 +117,7 @@ class ModelSource:
 
     @functools.cached_property
     def engine(self) -> str | None:
-        """The one that the parameters ask for, unless that cannot run this model."""
+        """The engine that the parameters ask for, unless that cannot run this model."""
         asked, family = self.params.engine, self.prompter.family
         if asked == "server" and self.prompter.native:
             raise TonError(
@@ -141,7 +143,7 @@ class ModelSource:
 
     @property
     def block_metric(self) -> dict[str, str]:
-        """By this, later stages know how to read what the model writes."""
+        """The metric that tells later stages whether the model writes its own think block."""
         return {THINK_BLOCK: "native"} if self.prompter.native else {}
 
     def identity(self, checkpoint: str = "base") -> str:
@@ -154,7 +156,7 @@ class ModelSource:
         return self.folder if checkpoint == "base" else self.checkpoints[checkpoint].folder
 
     def load(self, checkpoint: str = "base", *, trainable: bool = False, in_four_bits: bool = False) -> Any:
-        """An adapter comes merged, unless it is to be trained further."""
+        """The transformers model. An adapter comes merged, unless it is to be trained further."""
         model = self.beneath_adapter(checkpoint, in_four_bits=in_four_bits)
         if is_adapter(saved := self.saved(checkpoint)):
             from peft import PeftModel
@@ -188,7 +190,7 @@ class ModelSource:
 
     @contextmanager
     def copy_of(self, model: Any) -> Iterator[Path]:
-        """A folder for vLLM, with weights that the store does not hold whole."""
+        """Saves the model in a temporary folder for vLLM, and frees its memory."""
         self.project.cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="merged-", dir=self.project.cache) as folder:
             model.save_pretrained(folder)
@@ -198,7 +200,7 @@ class ModelSource:
             yield Path(folder)
 
     def runnable(self, model: Any, checkpoint: str = "base", *, train_vision: bool = False) -> PackedModel | PlainModel:
-        """On the fast path, where its family has one."""
+        """The model wrapped for the fast path, or for transformers' own code if its family has none."""
         if self.prompter.family:
             return self.packed(model, checkpoint, train_vision=train_vision)
         return PlainModel(unwrapped(model), self.prompter)

@@ -52,7 +52,7 @@ class Prompter:
             raise TonError(f"model: {folder} does not load. {cause}") from error
         self.image_id = image_token(self.config)
         self.sees = self.image_id != NO_IMAGE
-        """A text-only model does not, and its processor is its tokenizer."""
+        """Whether the model takes images. A text-only model's processor is its tokenizer."""
         if self.sees != hasattr(self.processor, "image_processor"):
             raise TonError(f"model: {folder} is not a vision-language model with an image token and a processor.")
         if getattr(self.config, "quantization_config", None):
@@ -106,7 +106,7 @@ class Prompter:
         return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def wording(self, template: Template) -> Template:
-        """A model that already thinks is not asked to, and answers without tags."""
+        """The prompt template to use. A model that already thinks is not asked to, and answers without tags."""
         return FOR_NATIVE_BLOCKS.get(template, template) if self.native else template
 
     def completion(self, thought: str, answer: str, style: str = "plain") -> str:

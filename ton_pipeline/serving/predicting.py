@@ -60,7 +60,7 @@ def predict(
     batch_size: int,
     journal: Journal,
 ) -> list[Result]:
-    """A text in place of a question says why its row could not be read. Equal questions are asked once."""
+    """Answers each distinct question once. A text in place of a question says why its row could not be read."""
     if batch_size < 1:
         raise TonError("The batch size must be at least 1.")
     keys = [question.key() if isinstance(question, Question) else None for question in questions]

@@ -38,7 +38,7 @@ class Question:
 
 
 def _identity(image: ImageSource) -> str:
-    """A file goes by its place, size and time, which spares reading it twice."""
+    """Identifies an image. A file goes by its path, size and time, which spares reading it twice."""
     if isinstance(image, bytes):
         return hashlib.sha256(image).hexdigest()
     if isinstance(image, Image.Image):
@@ -65,7 +65,7 @@ class QuestionReader:
         self._names = functools.cache(names_of)
 
     def read(self, records: Iterable[dict[Any, Any] | str]) -> list[Question | str]:
-        """A text in place of a record or a question says why there is none."""
+        """The question of each record. A text in place of a record or a question says why there is none."""
         self._found: set[Role] = set()
         self._present: dict[str, None] = {}
         self._names_images = False
@@ -117,7 +117,7 @@ class QuestionReader:
 
 
 def _plain(cell: Any) -> Any:
-    """pandas holds a list as an array."""
+    """The cell with arrays as lists, since pandas holds a list as an array."""
     if isinstance(cell, np.ndarray | tuple | list):
         return [_plain(item) for item in cell]
     return str(cell) if isinstance(cell, PathLike) else cell

@@ -66,7 +66,7 @@ def _vllm(folder: Path, prompter: "Prompter", vllm_python: Path | None, flags: l
 
 
 def _with_templates(folder: Path, settings: ExportSettings, trust: bool) -> Path:
-    """An export of format 1 is left as it is. A temporary folder links to its weights, and has today's templates."""
+    """A temporary copy of a format 1 export, with links to its weights and with templates that add the instruction."""
     from ton_pipeline.serving.templates import save_processor
 
     view = Path(tempfile.mkdtemp(prefix="ton-serve-"), folder.name)

@@ -59,7 +59,7 @@ class ExportSettings(BaseModel):
         return cls.model_validate(content)
 
     def prompter(self, folder: Path, *, remote_code: bool) -> "Prompter":
-        """It takes seconds to import."""
+        """The export's prompter. It is imported here because that takes seconds."""
         from ton_pipeline.models.prompter import Prompter
 
         return Prompter(

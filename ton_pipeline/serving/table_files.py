@@ -23,7 +23,7 @@ Columns = dict[str, list[Any]]
 
 
 def read_table(path: Path, options: Table, header_score: HeaderScore) -> list[Entry]:
-    """A folder is a table of its images."""
+    """The records of a table file. A folder is read as a table of its images."""
     if path.is_dir():
         images = [file.relative_to(path).as_posix() for file in files_in(path) if file.suffix.lower() in SUFFIXES]
         if not images:
@@ -59,7 +59,7 @@ def _rows(columns: Columns) -> Iterable[Sequence[Any]]:
 
 
 def _write_csv(file: Path, columns: Columns) -> None:
-    """With a byte-order mark, without which Excel misreads UTF-8."""
+    """Writes UTF-8 with a byte-order mark, without which Excel misreads it."""
     with file.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as out:
         csv.writer(out).writerows([inert(_text(cell)) for cell in row] for row in [list(columns), *_rows(columns)])
 
@@ -90,7 +90,7 @@ def _json(value: Any) -> str:
 
 
 def _typed(value: Any) -> Any:
-    """The numbers of a JSON file were read as text. JSON has no NaN."""
+    """A value fit for JSON: numbers that were read as text are numbers again, and NaN is null."""
     if isinstance(value, dict):
         return {key: _typed(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -62,7 +62,7 @@ def chat_template(prompter: Prompter, settings: ExportSettings) -> str:
 
 
 def response_template(prompter: Prompter) -> dict[str, Any]:
-    """By this, transformers and vLLM put the thought into the reasoning field, and the answer into the content.
+    """The rules by which transformers and vLLM split a reply into the reasoning field and the content.
 
     Text outside the tags is content, so a malformed reply loses nothing.
     """
