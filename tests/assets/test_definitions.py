@@ -7,7 +7,7 @@ import pytest
 from dagster._core.definitions.data_version import CachingStaleStatusResolver, StaleStatus
 from dagster._core.loader import LoadingContextForTest
 
-from tests.helpers import plan, save_pictures, sql, ton, write_experiment
+from tests.helpers import plan, save_pictures, sql, tiny_experiment, ton, write_experiment
 from ton_assets.graph import build_definitions
 from ton_assets.launch import dagster_home
 from ton_assets.previews import escape
@@ -65,6 +65,19 @@ def test_a_run_is_of_the_job_that_the_ui_launches_and_shows_whole_steps_and_shor
         )
         made = instance.get_latest_materialization_event(dg.AssetKey(["exp", "ton", "sft"])).asset_materialization
     assert len(str(made.metadata["loss"].value)) <= 6
+
+
+@pytest.mark.slow
+def test_a_run_that_was_planned_with_the_wrong_baseline_trains_nothing(project, tiny):
+    write_experiment(project, tiny_experiment(project, tiny("qwen3_vl_thinking"), report={}))
+    ton(project, "run", "exp", "--until", "dataset")
+    command = [sys.executable, "-m", "dagster", "asset", "materialize", "-m", "ton_assets.definitions"]
+    env = os.environ | {"DAGSTER_HOME": str(dagster_home(project))}
+    selection = ["--select", "exp/thoughts,exp/always-think/corpus,exp/always-think/sft"]
+    done = subprocess.run([*command, *selection], cwd=project.root, env=env, capture_output=True, text=True)
+    assert done.returncode and "already thinks, so its baseline is not the one" in done.stderr
+    assert sql(project, "select stage from artifacts") == [("dataset",)]
+    assert plan(project).reports["exp"].baseline == "original"
 
 
 def test_an_axis_of_steps_has_whole_numbers(monkeypatch):

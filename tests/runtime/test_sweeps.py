@@ -5,6 +5,7 @@ from ton_pipeline.cli.variants import read_edits, write_variant
 from ton_pipeline.errors import TonError
 
 START = "model: some/model\ndataset: {source: scenes}\n"
+NO_BASELINE = START + "report: {baseline: false}\n"
 
 
 def values(project, stage, read, name="exp"):
@@ -21,7 +22,7 @@ def test_a_sweep_of_three_rates_writes_its_thoughts_once(project, tiny):
 
 def test_lists_combine_and_leave_alone_the_arms_and_keys_that_have_their_own(project):
     lists = "sft: {steps: [1, 2]}\ngrpo: {steps: [3, 4]}\nevaluate: {modes: [auto, skip]}\nseeds: [0, 1]\n"
-    write_experiment(project, START + lists + "arms: {a: {}, b: {sft: null, grpo: {steps: 9}}}")
+    write_experiment(project, NO_BASELINE + lists + "arms: {a: {}, b: {sft: null, grpo: {steps: 9}}}")
     swept = {f"a-sft-steps-{sft}-grpo-steps-{grpo}": grpo for sft in (1, 2) for grpo in (3, 4)}
     assert values(project, "grpo", lambda params: params.grpo.steps) == swept | {"b": 9}
 
@@ -43,10 +44,10 @@ def test_a_bad_sweep_says_why(project, text, message):
 
 
 def test_set_writes_a_copy_that_follows_the_file_and_never_replaces_the_users_own(project):
-    file = write_experiment(project, START + "sft: {steps: 5}")
+    file = write_experiment(project, NO_BASELINE + "sft: {steps: 5}")
     edits = read_edits(["sft.learning_rate=1e-3"])
     for steps in (5, 6):
-        file.write_text(text := START + f"sft: {{steps: {steps}}}")
+        file.write_text(text := NO_BASELINE + f"sft: {{steps: {steps}}}")
         name = write_variant(project, "exp", edits)
         assert values(project, "sft", lambda p: (p.sft.steps, p.sft.learning_rate), name) == {"ton": (steps, 0.001)}
         assert file.read_text() == text

@@ -151,40 +151,58 @@ def test_the_first_run_of_a_model_that_thinks_takes_the_right_baseline(project, 
     assert "no results of ton yet" in printed and printed.endswith("ton run exp --arm ton\n")
 
 
-def write_rows_that_dropout_learns_wrongly(project):
-    """Half of the training rows have the wrong gold 0, and a thought that is too long for `sft.max_tokens`.
+def write_rows_that_mislead(project):
+    """Half of the training rows teach the answer 0, which is right for only a quarter of the test rows.
 
-    So a model that keeps every thought never sees them, and one that drops every thought learns to answer 0.
+    With their thought, those rows are over 210 tokens. A model that leaves them out learns an answer that is right.
     """
     rng = random.Random(0)
     right = ["1", "2", "3", "4"]
-    rows = [{"answer": "0", "thought": "Hm, no. " * 80, "split": "train"}] * 100
-    rows += [{"answer": gold, "thought": "Hm.", "split": "train"} for gold in right] * 25
-    rows += [{"answer": right, "split": "test"}] * 40
+    rows = [{"answer": "0", "thought": "Hm, I do not know this one.", "split": "train"}] * 100
+    rows += [{"answer": gold, "thought": f"{gold}!", "split": "train"} for gold in right] * 25
+    rows += [{"answer": right, "split": "test"}] * 30 + [{"answer": ["0", *right], "split": "test"}] * 10
     lines = (json.dumps({"question": "".join(rng.choices(string.ascii_lowercase, k=6)), **row}) for row in rows)
     (project.root / "t.jsonl").write_text("\n".join(lines))
 
 
-def test_an_arm_that_equals_itself_forced_to_think_but_not_the_baseline_is_not_to_be_shipped(project, tiny, capsys):
-    write_rows_that_dropout_learns_wrongly(project)
+@pytest.mark.parametrize(
+    ("arms", "named"),
+    [
+        ({"ton": {"corpus": {"dropout": 1}}}, {}),
+        (
+            {"ton": {"corpus": {"dropout": 0.7}, "sft": {"max_tokens": 999}}, "always-think": ALL_THOUGHTS},
+            {"baseline": "always-think"},
+        ),
+    ],
+    ids=["default baseline", "named baseline"],
+)
+def test_an_arm_as_good_as_itself_forced_to_think_but_worse_than_the_baseline_is_not_to_be_shipped(
+    project, tiny, capsys, arms, named
+):
+    write_rows_that_mislead(project)
     experiment = {
         "model": str(tiny("llama")),
         "precision": "float32",
         "dataset": {"path": "t.jsonl", "kind": "text"},
         "tuning": {"method": "full"},
-        "corpus": {"dropout": 1},
-        "sft": {"steps": 60, "batch_size": 4, "learning_rate": 0.01, "max_tokens": 600},
+        "sft": {"steps": 120, "batch_size": 8, "learning_rate": 0.01, "max_tokens": 210},
         "grpo": None,
-        "evaluate": {"max_tokens": 48, "timed": 0, "checkpoints": ["sft"]},
-        "report": {"margin": 0.15},
+        "evaluate": {"max_tokens": 72, "timed": 0, "checkpoints": ["sft"]},
+        "report": {"margin": 0.15, **named},
+        "arms": arms,
     }
     write_experiment(project, experiment)
     run(project)
     own = "select baseline_arm, baseline_mode, verdict, is_headline from verdicts where arm = 'ton' and mode = 'auto'"
-    assert sql(project, f"{own} and baseline_mode <> 'skip' order by all") == [
+    assert sql(project, f"{own} and (is_headline or baseline_arm = arm and baseline_mode = 'think') order by all") == [
         ("always-think", "auto", "fail", True),
         ("ton", "think", "pass", False),
     ]
+    if named:  # against itself, this arm keeps all its accuracy on far fewer tokens
+        choosing, thinking = sql(
+            project, "select accuracy, mean_tokens from arm_stats where arm = 'ton' and mode <> 'skip' order by mode"
+        )
+        assert choosing[0] == thinking[0] == 0.25 and choosing[1] < 0.7 * thinking[1]
 
     show_report(project, "exp")
     export_arm(project, "exp", project.root / "out", None, None)

@@ -79,6 +79,8 @@ def _to_keep_its_thoughts(found: Findings) -> str:
         return "set `sft: null`, `grpo: null` and `choice: {}`, which leaves the model's thoughts as they are"
     if "skip_sft" in made.stages:
         return "raise `skip_sft.beta` or lower `skip_sft.steps`, so that learning to skip changes its thoughts less"
+    if made.dropout == 1:
+        return "lower `corpus.dropout`, so that it trains on some thoughts"
     if made.dropout:
         return (
             "give the arm `choice: {}` and `skip_sft: {}`, so that it trains on every thought before it learns to skip"
