@@ -62,7 +62,7 @@ def test_the_commands_run(project, tiny, monkeypatch, capsys):
     shutil.copy("new/75.png", "receipt.png")
     write_csv(project.root / "table.csv", [("image", "question"), ("receipt.png", "What is the total?")])
     experiment = yaml.safe_load(blocks("yaml", [tutorial])[0]) | {"model": str(tiny("talking")), "precision": "float32"}
-    experiment["image"]["max_pixels"], experiment["sft"]["steps"], experiment["grpo"]["min_format_rate"] = 4096, 1, 0
+    experiment["image"]["max_pixels"], experiment["sft"]["steps"], experiment["skip_sft"]["steps"] = 4096, 1, 1
     experiment["dataset"]["limit"] = {"train": 8, "validation": 2, "test": 2}
     write_experiment(project, experiment, "shapes")
     run(project, "shapes")
