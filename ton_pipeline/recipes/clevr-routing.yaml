@@ -6,7 +6,7 @@ parts:
     image: {max_pixels: 65536}  # 256 px
     dataset: {fractions: {validation: 0.15, test: 0.45}, limit: {validation: 160, test: 500}}
     grpo: null
-    evaluate: {checkpoints: [sft]}
+    evaluate: {checkpoints: [choice]}
     arms:
-      routed: {choice: {}, evaluate: {checkpoints: [choice]}}
+      routed: {choice: {}}
       all-thoughts: {corpus: {dropout: 0}, evaluate: {modes: [auto]}}

@@ -14,10 +14,10 @@ corpus:
   dropout: 0.5
 sft: {steps: 108, batch_size: 8, learning_rate: 0.001}
 grpo: null  # it changed no accuracy here
-evaluate: {max_tokens: 320, checkpoints: [sft], splits: [test], batch_size: 64, timed: 0}
+evaluate: {max_tokens: 320, checkpoints: [choice], splits: [test], batch_size: 64, timed: 0}
 
 arms:
-  routed: {seeds: [0, 1], choice: {}, evaluate: {checkpoints: [choice]}}
+  routed: {seeds: [0, 1], choice: {}}
   always-think: {seeds: [0, 1], corpus: {dropout: 0}, evaluate: {modes: [auto]}}
   never-think: {corpus: {dropout: 1}, evaluate: {modes: [auto]}}
-  base: {sft: null, evaluate: {checkpoints: [base], modes: [auto]}}
+  base: {sft: null, evaluate: {modes: [auto]}}

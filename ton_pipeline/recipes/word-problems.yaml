@@ -12,9 +12,9 @@ corpus:
   dropout: 0.5
 sft: {steps: 132, batch_size: 8, learning_rate: 0.001}
 grpo: null
-evaluate: {max_tokens: 72, checkpoints: [sft], splits: [test], batch_size: 64, timed: 0}
+evaluate: {max_tokens: 72, checkpoints: [choice], splits: [test], batch_size: 64, timed: 0}
 
 arms:
-  routed: {choice: {}, evaluate: {checkpoints: [choice]}}
+  routed: {choice: {}}
   always-think: {corpus: {dropout: 0}, evaluate: {modes: [auto]}}
   never-think: {corpus: {dropout: 1}, evaluate: {modes: [auto]}}

@@ -25,7 +25,7 @@ class Evaluate(Section):
     engine: EngineName = "auto"
     """What writes the completions, here and for `choice`."""
     checkpoints: Annotated[list[Checkpoint], Field(min_length=1)] = ["base", "sft", "grpo", "choice"]
-    """Which checkpoints to evaluate, of those that the arm has. In an arm with GRPO, `grpo` includes the choice."""
+    """Which of the arm's checkpoints to evaluate. Where it has none called `choice`, that stands for its last."""
     modes: Annotated[list[Mode], Field(min_length=1)] = ["auto", "think", "skip"]
     """`auto` lets the model choose. `think` and `skip` force the choice."""
     direct: bool = True
@@ -61,11 +61,15 @@ class PipelineKeys(Section):
 
     def checkpoints(self) -> list[Checkpoint]:
         """The checkpoints that exist and are to be evaluated."""
-        asked = set(self.evaluate.checkpoints)
-        if self.grpo and self.choice and "choice" in asked:
-            asked = asked - {"choice"} | {"grpo"}
-        present: dict[Checkpoint, object] = {"base": True, "sft": self.sft, "grpo": self.grpo, "choice": self.choice}
-        return [name for name, stage in present.items() if stage and name in asked]
+        made: dict[Checkpoint, object] = {
+            "base": True,
+            "sft": self.sft,
+            "grpo": self.grpo,
+            "choice": self.choice and not self.grpo,
+        }
+        present = [name for name, stage in made.items() if stage]
+        asked = {present[-1] if name == "choice" else name for name in self.evaluate.checkpoints}
+        return [name for name in present if name in asked]
 
     @model_validator(mode="after")
     def _default_learning_rates(self) -> Self:

@@ -20,15 +20,7 @@ from ton_pipeline.stages.keys import Checkpoint, PipelineKeys, Scoring
 from ton_pipeline.stages.predictions import COMPLETION_KEY, COMPLETIONS, TOKEN_COUNTS
 
 
-def _with_answers(artifact: Artifact) -> str:
-    """Release 0.1 stored scores without their parsed answer."""
-    if "predicted_answer" in SCORES.open(artifact).schema_arrow.names:
-        return f"FROM {SCORES.scan(artifact)}"
-    answer = r"regexp_extract(completion, '(?s)<(?:answer|action)>\s*(.*?)\s*</a', 1)"
-    return f"SELECT *, if(format_ok, {answer}, NULL) AS predicted_answer FROM {SCORES.scan(artifact)}"
-
-
-SCORES: Table = Table(
+SCORES = Table(
     "scores",
     {
         **COMPLETION_KEY,
@@ -40,7 +32,6 @@ SCORES: Table = Table(
     },
     name="predictions",
     description="Each checkpoint's greedy completion for each held-out example and mode, scored.",
-    select=_with_answers,
 )
 
 
