@@ -4,8 +4,8 @@ import torch
 from tests.helpers import example, model_source
 from ton_pipeline.choosing import activations
 from ton_pipeline.choosing.neuron import Neuron
+from ton_pipeline.engines.generate import GenerateEngine
 from ton_pipeline.models.families import auto_class
-from ton_pipeline.models.plain import GenerateEngine
 from ton_pipeline.packed.sequences import Request
 
 

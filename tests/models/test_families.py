@@ -8,9 +8,10 @@ from tests.tiny_models import NEWER_FAMILIES
 from tests.training.test_equals_stock_trl import GROUPS, TUNINGS, assert_same, disturb, grpo_step, tasks
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines.factory import local_engine
+from ton_pipeline.engines.generate import GenerateEngine
 from ton_pipeline.models.families import ADAPTED
 from ton_pipeline.models.loading import ModelSource
-from ton_pipeline.models.plain import GenerateEngine, PlainModel
+from ton_pipeline.models.plain import PlainModel
 from ton_pipeline.packed import attention, backends, kv_cache
 from ton_pipeline.packed.backends.cuda import kv_cache as fixed_cache
 from ton_pipeline.packed.backends.cuda.backend import EmulatedCudaBackend

@@ -11,7 +11,8 @@ from tests.helpers import example, model_source
 from tests.tiny_models import FAMILIES
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines.factory import local_engine
-from ton_pipeline.models.plain import GenerateEngine, PlainModel
+from ton_pipeline.engines.generate import GenerateEngine
+from ton_pipeline.models.plain import PlainModel
 from ton_pipeline.packed import decoding, kv_cache
 from ton_pipeline.packed.backends.cuda import kv_cache as fixed_cache
 from ton_pipeline.packed.sequences import Request

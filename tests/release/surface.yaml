@@ -28,9 +28,9 @@ python:
   Model.ask: self image question mode? threshold? kind?
   Model.predict: self frame mode? threshold? kind? question? image_root? batch_size?
 keys:
-  choice: examples
+  choice: max_loss examples
   corpus: dropout adaptive samples
-  evaluate: engine|auto|vllm|server|transformers checkpoints|base|sft|grpo modes|auto|think|skip direct splits
+  evaluate: engine|auto|vllm|server|transformers checkpoints|base|sft|grpo|choice modes|auto|think|skip direct splits
     max_tokens batch_size timed
   execution: backend|local|ray address devices strategy|ddp|fsdp checkpoint_seconds
   grpo: engine|auto|vllm|server|transformers steps prompts_per_step prompts_per_pass generations learning_rate beta
@@ -45,6 +45,7 @@ keys:
   scoring: tolerance
   server: url api_key_env concurrency timeout retries
   sft: epochs steps batch_size examples_per_pass learning_rate max_tokens trl
+  skipsft: steps learning_rate beta
   thoughts: engine|auto|vllm|server|transformers supplied teacher template max_tokens temperature attempts verify max_rejected
     seed
   trl: activation_checkpointing adam_beta1 adam_beta2 adam_epsilon lr_scheduler_type max_grad_norm warmup_steps
@@ -52,7 +53,7 @@ keys:
   tuning: method|lora|full rank vision bits
   validation: every examples keep|last|best
   vllm: python tensor_parallel gpu_memory
-  top: model revision trust_remote_code precision|auto|float32|bfloat16 seeds image prompt thoughts corpus tuning sft
+  top: model revision trust_remote_code precision|auto|float32|bfloat16 seeds image prompt thoughts corpus tuning sft skip_sft
     validation grpo choice scoring evaluate execution vllm server report_to|comet_ml|mlflow|swanlab|tensorboard|trackio|wandb
     dataset report arms parts
   dataset: fractions group_by limit max_rejected max_pixels seed
@@ -77,6 +78,7 @@ tables:
     mean_total_tokens latency_p50 latency_p95
   artifacts: experiment arm seed stage asset key folder parameters parents engine libraries seconds created
   baseline_stats: experiment arm split accuracy mean_tokens
+  choices: experiment arm seed example_id p_skip
   dial: experiment arm seed checkpoint split threshold skip_rate accuracy mean_tokens
   example_groups: experiment example_id group_id
   examples: experiment example_id split question answer kind thought image_hash images source_row source_image

@@ -63,7 +63,7 @@ def test_set_writes_a_copy_that_follows_the_file_and_never_replaces_the_users_ow
         (["corpus.dropout=[0.2"], "--set corpus.dropout: the value is not YAML"),
         (["sft.steps=1", "sft.steps=2"], "given twice"),
         (["corpus.dropuot=0.2"], "Did you mean `dropout`"),
-        (["grpo.think_price=0.2"], "Set `arms.routed.grpo.think_price`"),
+        (["choice=null"], "Set `arms.routed.choice`"),
         (["arms.ruoted.grpo.think_price=0.2"], "Did you mean `routed`"),
     ],
 )

@@ -13,7 +13,8 @@ from tests.tiny_models import FAMILIES, TEXT_FAMILIES
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.bench.scripted import _ScriptedEngine, scripted_trainer
-from ton_pipeline.packed import attention, head, varlen
+from ton_pipeline.packed import attention, backends, head
+from ton_pipeline.packed.backends.cuda.backend import EmulatedCudaBackend
 from ton_pipeline.training import loop, ranks
 from ton_pipeline.training.grpo.groups import GroupRewards, RolloutLog, Task
 from ton_pipeline.training.grpo.run import grpo_config
@@ -128,7 +129,7 @@ def test_grpo_with_trls_other_losses(project, tiny, trl):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_grpo_with_one_call_of_a_variable_length_kernel(project, tiny, family, monkeypatch):
-    monkeypatch.setattr(attention, "kernel_for", lambda *_: varlen.one_by_one)
+    monkeypatch.setattr(backends, "backend_for", lambda device: EmulatedCudaBackend)
     monkeypatch.delattr(attention, "_Blocks")
     assert_same(*(grpo_step(project, tiny(family), TUNINGS["vision"], 0.04, ours=o, images=2) for o in (True, False)))
 

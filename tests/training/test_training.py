@@ -20,7 +20,7 @@ from tests.helpers import (
 )
 from ton_pipeline.errors import TonError
 from ton_pipeline.models.prompter import Prompter
-from ton_pipeline.packed.backends.cpu.lean_layers import LeanLayers
+from ton_pipeline.packed.forwards import temporary_forwards
 from ton_pipeline.stages.inputs import model_of, training_run_of
 from ton_pipeline.stages.sft import corpus_of
 from ton_pipeline.training import loop
@@ -163,19 +163,6 @@ def test_groups_without_reward_spread_bring_a_warning(project, tiny):
     assert any("no reward spread" in event.text for event in events)
 
 
-def test_decodings_lean_layers_equal_the_real_ones_and_leave_them_as_they_were(project, tiny):
-    write_experiment(project, tiny_experiment(project, tiny("qwen2_5_vl")))
-    run(project, stages=(*BEFORE_SFT, "sft"))
-    model, ids = trainable_model(model_of(job_of(project, "grpo")), "sft", Tuning(), 0), torch.arange(20)[None]
-    before, logits = {name: weight.clone() for name, weight in model.state_dict().items()}, model(input_ids=ids).logits
-    lean = LeanLayers(model.get_base_model(), model.model.model.language_model)
-    for _ in range(2):
-        with torch.no_grad(), lean.for_decoding(1):
-            assert not any("lora" in name for name in model.state_dict())
-            assert torch.allclose(model(input_ids=ids).logits, logits, atol=1e-5)
-    assert all(torch.equal(weight, model.state_dict()[name]) for name, weight in before.items())
-
-
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
@@ -239,9 +226,9 @@ def test_handing_an_adapter_to_an_engine_never_changes_bfloat16_base_weights(pro
     for weight in model.parameters():
         weight.data += 0.01 * weight.requires_grad
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
-    lean = LeanLayers(model.get_base_model(), model.model.model.language_model)
+    backend = source.packed(model).backend
     for _ in range(100):
-        with torch.no_grad(), lean.for_decoding(1):
+        with torch.no_grad(), temporary_forwards(backend.decoding_forwards(999)):
             model(input_ids=torch.arange(3)[None])
     save_weights(model, project.root / "sent")
     assert all(torch.equal(weight, model.state_dict()[name]) for name, weight in before.items())

@@ -7,8 +7,9 @@ from typing import Any
 from trl import GRPOConfig
 
 from ton_pipeline.bench.stock_grpo import stock_grpo_trainer
+from ton_pipeline.engines.generate import GenerateEngine, Steering
 from ton_pipeline.models.loading import ModelSource
-from ton_pipeline.models.plain import GenerateEngine, PlainModel, Steering
+from ton_pipeline.models.plain import PlainModel
 from ton_pipeline.packed.decoding import PackedDecoder
 from ton_pipeline.packed.sequences import Engine, Generation, Ids, Request
 from ton_pipeline.training import ranks

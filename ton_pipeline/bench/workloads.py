@@ -22,10 +22,10 @@ from ton_pipeline.data.examples import image_path
 from ton_pipeline.data.images.storage import store_image
 from ton_pipeline.data.sources.scenes import draw_scene
 from ton_pipeline.engines.completions import predict
+from ton_pipeline.engines.generate import GenerateEngine
 from ton_pipeline.example import Example
 from ton_pipeline.machine import best_precision
 from ton_pipeline.models.loading import ModelSource, device
-from ton_pipeline.models.plain import GenerateEngine
 from ton_pipeline.packed.decoding import PackedDecoder
 from ton_pipeline.packed.sequences import Generation, Ids, Request
 from ton_pipeline.project import Project

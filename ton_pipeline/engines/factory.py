@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from ton_pipeline.engines.generate import GenerateEngine
 from ton_pipeline.engines.server import ServerEngine
 from ton_pipeline.engines.vllm_offline import VllmEngine
 from ton_pipeline.models.families import ADAPTED
 from ton_pipeline.models.loading import ModelSource, is_adapter
-from ton_pipeline.models.plain import GenerateEngine
 from ton_pipeline.packed.decoding import PackedDecoder
 from ton_pipeline.packed.sequences import Engine, Prompt
 from ton_pipeline.runtime.experiment.placement import Placement, Vllm

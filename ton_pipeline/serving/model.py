@@ -12,11 +12,11 @@ from PIL import Image
 from ton_pipeline.answers import scoring
 from ton_pipeline.data.examples import image_path
 from ton_pipeline.data.images.storage import BadImageError, store_image
+from ton_pipeline.engines.generate import GenerateEngine
 from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.example import Example
 from ton_pipeline.models.families import auto_class
 from ton_pipeline.models.loading import device
-from ton_pipeline.models.plain import GenerateEngine
 from ton_pipeline.packed.decoding import PackedDecoder
 from ton_pipeline.packed.sequences import Engine, Generation, Prompt, Request
 from ton_pipeline.project import Project

@@ -19,7 +19,6 @@ from ton_pipeline.stages.inputs import examples_of
 from ton_pipeline.stages.keys import Checkpoint, PipelineKeys, Scoring
 from ton_pipeline.stages.predictions import COMPLETION_KEY, COMPLETIONS, TOKEN_COUNTS
 
-
 SCORES = Table(
     "scores",
     {

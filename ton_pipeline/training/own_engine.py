@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ton_pipeline.engines.generate import GenerateEngine
 from ton_pipeline.models.loading import unwrapped
-from ton_pipeline.models.plain import GenerateEngine
 from ton_pipeline.packed.decoding import PackedDecoder
 from ton_pipeline.packed.model import PackedModel
 from ton_pipeline.packed.sequences import Engine, Generation, Request
