@@ -11,7 +11,6 @@ from transformers import Qwen2Config
 
 from tests.helpers import DATA, needs_data, nodes, run, sql, tiny_experiment, write_experiment
 from ton_pipeline import machine
-from ton_pipeline.capacity import sizing
 from ton_pipeline.capacity.preflight import preflight
 from ton_pipeline.cli.estimate import show_estimate
 from ton_pipeline.errors import TonError
@@ -27,7 +26,8 @@ def qwen_3b(tmp_path_factory):
     random_model(REAL, torch.device("meta"), torch.bfloat16).config.save_pretrained(
         folder := tmp_path_factory.mktemp("3b")
     )
-    return {"model": str(folder), "dataset": {"source": "table", "path": "absent.csv"}, "tuning": {"method": "full"}}
+    dataset = {"source": "table", "path": "absent.csv"}
+    return {"model": str(folder), "dataset": dataset, "tuning": {"method": "full"}, "report": {"baseline": False}}
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def test_each_gpu_recipe_fits_the_cards_that_it_names(estimate, recipe, model, g
 )
 def test_every_family_has_an_estimate(estimate, model, billions):
     rows, _ = estimate({"model": str(DATA / "model_configs" / model), "dataset": {"source": "scenes"}}, 80, 1)
-    (sft,) = (row for row in rows if row["stage"] == "sft")
+    sft = next(row for row in rows if row["stage"] == "sft")
     assert sft["parts"]["weights"] == pytest.approx(2 * billions, rel=0.04)
 
 
@@ -81,7 +81,8 @@ def test_every_family_has_an_estimate(estimate, model, billions):
 def test_own_data_fits_24_gb_with_the_long_thoughts_of_a_thinking_model(estimate):
     experiment = yaml.safe_load(recipes()["own-data"].read_text()) | {"model": str(DATA / "model_configs/qwen3-vl-4b")}
     experiment |= {key: experiment.get(key, {}) | {"max_tokens": 1536} for key in ("thoughts", "grpo", "evaluate")}
-    del experiment["arms"]["always-think"], experiment["arms"]["never-think"], experiment["report"]
+    del experiment["arms"]["always-think"], experiment["arms"]["never-think"]
+    experiment["report"] = {"baseline": False}  # such a model is its own baseline, which is not trained
     assert {row["fits"] for row in estimate(experiment, 24, 1)[0]} == {True}
 
 
@@ -155,12 +156,12 @@ def test_a_gpu_that_torch_cannot_use_is_an_error(card, monkeypatch):
 
 def test_on_a_gpu_a_stage_takes_the_micro_batch_that_fits(project, tiny, monkeypatch):
     sizes, config = [], grpo.grpo_config
-    monkeypatch.setattr(sizing, "card_bytes", lambda: 80e9)
+    monkeypatch.setattr("ton_pipeline.training.run.gpu_bytes", lambda: 80e9)
     monkeypatch.setattr(
         grpo, "grpo_config", lambda own, shared: sizes.append(own.prompts_per_pass) or config(own, shared)
     )
     arms = {"free": {}, "set": {"grpo": {"prompts_per_pass": 1, "steps": 1}}}
-    write_experiment(project, tiny_experiment(project, tiny("smolvlm"), arms=arms))
+    write_experiment(project, tiny_experiment(project, tiny("smolvlm"), arms=arms, report={"baseline": False}))
     run(project, stages=["dataset", "thoughts", "corpus", "sft", "grpo"])
     assert sizes == [2, 1]
     assert sql(project, "select count(*) from rollouts") == [(12,)]

@@ -4,8 +4,6 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import torch
-
 from ton_pipeline.capacity import memory
 from ton_pipeline.capacity.memory import MicroBatch, Parts, Shape, Training
 from ton_pipeline.models.loading import ModelSource
@@ -28,11 +26,6 @@ SATURATING_TOKENS = 16384
 def usable(card: float) -> float:
     """The bytes left for tensors on a GPU of this size."""
     return card * (1 - FRAGMENTATION) - CUDA_CONTEXT
-
-
-def card_bytes() -> int | None:
-    """The memory of this process's GPU, if it has one."""
-    return torch.cuda.mem_get_info()[1] if torch.cuda.is_available() else None
 
 
 @dataclass(frozen=True)
