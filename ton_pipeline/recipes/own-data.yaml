@@ -1,8 +1,8 @@
 # Your own table of images on one GPU of 24 GB, with always-think and never-think arms to compare against.
 
-# Apache-2.0, and the largest Qwen3-VL that trains beside vLLM in 24 GB. It does not think yet, so its rollouts are short.
+# Apache-2.0, and the largest Qwen3-VL that trains beside vLLM in 24 GB. It does not think yet, so its replies are short.
 # If you serve a model that does, such as Qwen/Qwen3-VL-4B-Thinking or Qwen/Qwen3.5-4B, name that, and raise `max_tokens`
-# to 1536 under `thoughts`, `grpo` and `evaluate`. On a CPU, try HuggingFaceTB/SmolVLM-256M-Instruct.
+# to 1536 under `thoughts` and `evaluate`. On a CPU, try HuggingFaceTB/SmolVLM-256M-Instruct.
 model: Qwen/Qwen3-VL-4B-Instruct
 image: {max_pixels: 401408}  # about 400 image tokens. Lower it for speed, raise it for fine detail.
 tuning: {method: lora, rank: 16}  # add `bits: 4` for a card of 16 GB
@@ -22,15 +22,15 @@ dataset:
 corpus:
   dropout: 0.5
 sft: {epochs: 2, batch_size: 16}
-grpo: {steps: 100, prompts_per_step: 8, generations: 8, max_tokens: 384}
+# GRPO has raised no accuracy in this project's runs so far. To try it on your task, which fits the same GPU:
+# grpo: {steps: 100, prompts_per_step: 8, generations: 8, max_tokens: 384}
+grpo: null
 validation: {every: 50, keep: best}  # each stage keeps the weights that do best on the validation split
 evaluate: {max_tokens: 384}
-report: {baseline: always-think, margin: 0.05}  # the loss of accuracy that you accept
+report: {margin: 0.05}  # the loss of accuracy that you accept
 
 arms:
   routed:
-    # It learns to think where that gains over 10 points of accuracy. `token_price` or `token_budget` count tokens.
-    grpo: {think_price: 0.1}
-    choice: {}
+    choice: {max_loss: 0.01}  # it thinks as little as it can within this loss, judged on the validation split
   always-think: {corpus: {dropout: 0}}
   never-think: {corpus: {dropout: 1}}
