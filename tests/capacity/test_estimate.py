@@ -20,6 +20,11 @@ from ton_pipeline.project import recipes
 from ton_pipeline.training.grpo import run as grpo
 
 
+def with_grpo(recipe):
+    """A recipe, with the GRPO that it offers in a comment if it has none."""
+    return yaml.safe_load(recipes()[recipe].read_text().replace("\ngrpo: null", "").replace("# grpo: {", "grpo: {"))
+
+
 @pytest.fixture(scope="module")
 def qwen_3b(tmp_path_factory):
     """A configuration, and no weights."""
@@ -60,7 +65,7 @@ def card(monkeypatch):
     ],
 )
 def test_each_gpu_recipe_fits_the_cards_that_it_names(estimate, recipe, model, gigabytes, gpus):
-    experiment = yaml.safe_load(recipes()[recipe].read_text()) | {"model": str(DATA / "model_configs" / model)}
+    experiment = with_grpo(recipe) | {"model": str(DATA / "model_configs" / model)}
     rows, _ = estimate(experiment, gigabytes, gpus)
     assert {row["fits"] for row in rows} == {True}
     assert {"thoughts", "sft", "grpo", "predictions"} <= {row["stage"] for row in rows}
@@ -79,7 +84,7 @@ def test_every_family_has_an_estimate(estimate, model, billions):
 
 @needs_data
 def test_own_data_fits_24_gb_with_the_long_thoughts_of_a_thinking_model(estimate):
-    experiment = yaml.safe_load(recipes()["own-data"].read_text()) | {"model": str(DATA / "model_configs/qwen3-vl-4b")}
+    experiment = with_grpo("own-data") | {"model": str(DATA / "model_configs/qwen3-vl-4b")}
     experiment |= {key: experiment.get(key, {}) | {"max_tokens": 1536} for key in ("thoughts", "grpo", "evaluate")}
     del experiment["arms"]["always-think"], experiment["arms"]["never-think"]
     experiment["report"] = {"baseline": False}  # such a model is its own baseline, which is not trained
@@ -95,7 +100,7 @@ def test_paper_gsm8k_fits_its_cards(estimate, tmp_path):
 
 @needs_data
 def test_with_four_bits_own_data_fits_16_gb(estimate):
-    experiment = yaml.safe_load(recipes()["own-data"].read_text()) | {"model": str(DATA / "model_configs/qwen3-vl-4b")}
+    experiment = with_grpo("own-data") | {"model": str(DATA / "model_configs/qwen3-vl-4b")}
     assert "`tuning.bits: 4`" in estimate(experiment | {"grpo": {"engine": "transformers"}}, 12, 1)[1]
     experiment["tuning"]["bits"] = 4
     assert {row["fits"] for row in estimate(experiment, 16, 1)[0]} == {True}

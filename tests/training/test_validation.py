@@ -30,7 +30,7 @@ def learnable(project, tiny):
 
 def test_a_run_that_its_learning_rate_ruins_half_way_exports_its_best_step(project, tiny, monkeypatch, capsys):
     def ruin(self, args, state, control, lr_scheduler, **_):
-        if self.job.stage.name == "grpo" and state.global_step >= 3:
+        if self.run.stage == "grpo" and state.global_step >= 3:
             lr_scheduler.optimizer.param_groups[0]["lr"] = 1
 
     monkeypatch.setattr(StepLog, "on_pre_optimizer_step", ruin)

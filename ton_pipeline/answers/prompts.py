@@ -41,10 +41,6 @@ def native_hybrid_prompt(example: Example, frame: Frame) -> str:
 FOR_NATIVE_BLOCKS: dict[Template, Template] = {think_prompt: direct_prompt, hybrid_prompt: native_hybrid_prompt}
 
 
-def step_by_step_prompt(example: Example, frame: Frame) -> str:
-    return f"{_task(example, frame)}\nWork it out step by step, in a few short sentences."
-
-
 def reverse_thinking_prompt(example: Example, frame: Frame) -> str:
     """The only prompt that holds the gold answer. Without the opening words, a small model replies with a number."""
     answer = answer_in_frame(example.kind, example.answer, frame)

@@ -22,9 +22,6 @@ class FeatureCache:
         self._limit = float(os.environ.get("TON_FEATURE_CACHE_GB", DEFAULT_GB)) * 1e9
         self._bytes = sum(size for _, size, _ in self._entries())
 
-    def __contains__(self, image: Path) -> bool:
-        return self._file(image).exists()
-
     def get(self, image: Path, encode: Callable[[Path], Tensor]) -> Tensor:
         file = self._file(image)
         with contextlib.suppress(FileNotFoundError, SafetensorError):
