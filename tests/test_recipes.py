@@ -155,8 +155,8 @@ def test_geometry_and_table_2(project, scale_down, tiny):
 
 
 def test_own_data_on_a_file_of_labels(project, scale_down):
-    save_pictures(project.root / "data", 16)
-    write_csv(project.root / "data/table.csv", [("image", "label"), *((f"{n}.png", "ab"[n % 2]) for n in range(16))])
+    save_pictures(project.root / "data", 40)
+    write_csv(project.root / "data/table.csv", [("image", "label"), *((f"{n}.png", "ab"[n % 2]) for n in range(40))])
     dataset = yaml.safe_load(recipes()["own-data"].read_text())["dataset"] | {
         "question": "Which?",
         "offer_labels": True,

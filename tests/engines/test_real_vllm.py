@@ -184,7 +184,8 @@ def test_a_native_block_and_trained_think_tokens_reach_vllm(project, tmp_path_fa
     experiment = sampling_on("vllm", project, tiny(family), serve, method="lora")
     experiment["sft"] = {"steps": 3, "batch_size": 4, "learning_rate": 0.01}
     experiment["grpo"] |= {"steps": 1, "think_price": 0.1, "max_tokens": 28}
-    experiment["evaluate"] |= {"checkpoints": ["grpo"], "modes": ["auto", "think", "skip"], "timed": 0}
+    experiment["dataset"]["fractions"] = {"validation": 0.4}
+    experiment["evaluate"] |= {"checkpoints": ["grpo"], "modes": ["auto", "think", "skip"], "splits": ["test"]}
     write_experiment(project, on("vllm", experiment, "evaluate"))
     run(project)
     assert 0 < max(gaps) < 0.01

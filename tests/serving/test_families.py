@@ -22,14 +22,15 @@ def test_the_export_answers_as_it_was_evaluated(project, tiny, family):
     experiment = tiny_experiment(project, tiny(family), choice={}, prompt={"system": "Be {{ brief }}."})
     experiment["prompt"] = {} if family == "llava" else experiment["prompt"]
     sees = family not in ("qwen3", "gemma3_text")
-    rows = [(f"{n}.png", f"Is {n} one?", 1, "Ones.", "train" if n < 4 else "test") for n in range(6)]
+    splits = ["train"] * 4 + ["test"] * 2 + ["validation"] * 4
+    rows = [(f"{n}.png", f"Is {n} one?", 1, "Ones.", split) for n, split in enumerate(splits)]
     write_csv(
         project.root / "data/t.csv",
         [r[not sees :] for r in [("image", "question", "answer", "thought", "split"), *rows]],
     )
     experiment["sft"] |= {"steps": 8, "learning_rate": 0.01}
     experiment["grpo"] |= {"steps": 1, "generations": 4, "think_price": 0.1, "max_tokens": 40}
-    experiment["evaluate"] |= {"checkpoints": ["grpo"], "max_tokens": 40}
+    experiment["evaluate"] |= {"checkpoints": ["grpo"], "splits": ["test"], "max_tokens": 40}
     write_experiment(project, experiment)
     run(project)
     native = family in ("qwen3_5", "qwen3_vl_thinking", "qwen3", "gemma4")

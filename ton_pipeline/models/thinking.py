@@ -42,7 +42,9 @@ def _entry(project: Project, model: str, revision: str | None) -> str:
 
 def _download(model: str, commit: str, *, remote_code: bool) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
+    disable_progress_bars()
     patterns = [*PROCESSOR_FILES, "*.py"] if remote_code else PROCESSOR_FILES
     try:
         return Path(snapshot_download(model, revision=commit, allow_patterns=patterns))
