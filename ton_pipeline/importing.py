@@ -1,4 +1,4 @@
-"""Imports of large libraries, without the garbage collector walking their objects again and again."""
+"""Imports large libraries quickly, by keeping the garbage collector away from their objects."""
 
 import gc
 import importlib

@@ -21,7 +21,9 @@ def read_native(text: str) -> Completion:
 
 def style_of(text: str) -> str:
     reply = text.rpartition("</think>")[2]
-    return "tags" if "<answer>" in reply else "boxed" if "\\boxed{" in reply else "plain"
+    if "<answer>" in reply:
+        return "tags"
+    return "boxed" if "\\boxed{" in reply else "plain"
 
 
 def answer_in(reply: str) -> str | None:
@@ -31,13 +33,27 @@ def answer_in(reply: str) -> str | None:
         answer, closed, _ = reply.rpartition("<answer>")[2].partition("</answer>")
         return answer.strip() if closed else None
     if style == "boxed":
-        inside, depth = reply.rpartition("\\boxed{")[2], 1
-        for brace in re.finditer(r"[{}]", inside):
-            if not (depth := depth + (1 if brace[0] == "{" else -1)):
-                return _WRAPPED.sub(r"\1", inside[: brace.start()]).strip()
-        return None
+        return _last_box(reply)
     if reply.startswith(("```", "{", "[")):
         return reply.removeprefix("```json").strip("`\n ")
-    *announcing, rest = _ANNOUNCED.split(reply)
-    lines = [line for each in rest.splitlines() if (line := each.replace("**", "").strip())]
-    return lines[0 if announcing else -1] if lines else None
+    return _announced_or_last_line(reply)
+
+
+def _last_box(reply: str) -> str | None:
+    """The content of the last `\\boxed{…}`, if its braces close."""
+    inside, depth = reply.rpartition("\\boxed{")[2], 1
+    for brace in re.finditer(r"[{}]", inside):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return _WRAPPED.sub(r"\1", inside[: brace.start()]).strip()
+    return None
+
+
+def _announced_or_last_line(reply: str) -> str | None:
+    """The first line after the last "answer:" or "answer is". Without those words, the last line."""
+    *announcements, rest = _ANNOUNCED.split(reply)
+    plain_lines = (line.replace("**", "").strip() for line in rest.splitlines())
+    lines = [line for line in plain_lines if line]
+    if not lines:
+        return None
+    return lines[0] if announcements else lines[-1]

@@ -1,4 +1,4 @@
-"""The match of the kind `number`."""
+"""Matches answers of the kind `number`."""
 
 import math
 import re

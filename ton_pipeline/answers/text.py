@@ -1,4 +1,4 @@
-"""The match of the kind `text`, and the wrapping that every discrete kind overlooks."""
+"""Matches answers of the kind `text`, and strips the quotes and markup that no kind of answer counts."""
 
 import re
 import unicodedata

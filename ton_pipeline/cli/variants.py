@@ -1,4 +1,4 @@
-"""`--set`. A run's settings are always those of a file, so that every other command finds what it made."""
+"""`--set`: writes a copy of an experiment file with other values, so that every command finds the run."""
 
 import re
 import sys

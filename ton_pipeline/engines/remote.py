@@ -1,4 +1,4 @@
-"""What the vLLM engines share: a group is one request, and modes are forced through the prompt."""
+"""The base class of the vLLM engines. A group is one request, and a mode is forced through the prompt."""
 
 import json
 from collections.abc import Sequence

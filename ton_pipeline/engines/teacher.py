@@ -1,4 +1,4 @@
-"""Another model than the experiment's, on any OpenAI-compatible server. It gets only the fields of OpenAI's own API."""
+"""A teacher model that writes thoughts, on any OpenAI-compatible server. It gets only OpenAI's own fields."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

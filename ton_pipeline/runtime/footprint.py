@@ -1,4 +1,4 @@
-"""What a stage holds in memory, as its declaration says. `ton estimate` turns that into bytes."""
+"""A stage's declaration of what it holds in memory. `ton estimate` turns that into bytes."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What `ton gc` may remove: an output goes only if each experiment that made it can be planned and does not use it."""
+"""Garbage collection for `ton gc`. An output goes only if each experiment that made it plans without it."""
 
 import shutil
 from collections.abc import Collection

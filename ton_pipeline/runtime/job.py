@@ -1,4 +1,4 @@
-"""What a stage is given. It sees only the parameters in its key, so none can be left out of the key by mistake."""
+"""A job: a stage's parameters and inputs. It holds only what the store key hashes, so no key can miss a setting."""
 
 import re
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Which reverse thoughts may enter the corpus."""
+"""Quality filters for the thoughts that reverse thinking writes."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""A training stage's rows so far. They are lines of a file that only grows, so that a reader never holds it up."""
+"""The live log of a running training stage, which SQL reads. It is append-only, so a reader never blocks it."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""This process among those that train one model. Alone, it is the first of one."""
+"""Distributed training: this process's rank, and gathering values and tensors from all ranks."""
 
 import functools
 from datetime import timedelta

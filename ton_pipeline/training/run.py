@@ -1,4 +1,4 @@
-"""What one stage of training is given."""
+"""The inputs of one training stage: the model, the data, the settings and where to write."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Our examples as stock TRL takes them."""
+"""Converts examples into the datasets that stock TRL's trainers take."""
 
 from collections.abc import Callable
 from typing import Any

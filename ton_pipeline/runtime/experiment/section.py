@@ -1,4 +1,4 @@
-"""What every section of an experiment file is built from."""
+"""The base class and field types of an experiment file's sections."""
 
 from typing import Annotated, Any
 

@@ -1,4 +1,4 @@
-"""A list of values, where a key takes one, stands for an arm with each."""
+"""Sweeps: a list of values, given for a key that takes one value, becomes one arm for each."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""Turns on devices. They are file locks, which a killed holder frees."""
+"""Locks that give a stage its GPUs, or the CPU. They are file locks, so a killed process frees them."""
 
 import os
 import tempfile
