@@ -68,3 +68,21 @@ def test_another_tolerance_generates_nothing_again(project, tiny):
     write_experiment(project, experiment | {"scoring": {"tolerance": 0.2}})
     assert run(project) == ["exp/ton/scores"]
     assert artifact(project, "predictions").key == before
+
+
+def test_a_skip_that_is_only_scored_gives_the_same_results_and_is_not_written_out(project, tiny):
+    source = model_source(project, tiny("smolvlm"))
+    prompter, decoder, lengths = source.prompter, local_engine(source), []
+    prompt = prompter.prompt(example(project.root, 0), think_prompt)
+
+    class Counting:
+        def generate(self, *arguments):
+            lengths.append(len((generations := decoder.generate(*arguments))[1].ids))
+            return generations
+
+    (alone,), (both,) = (
+        completions.predict(Counting(), prompter, [dict.fromkeys(modes, prompt)], 48)
+        for modes in (["auto"], ["auto", "skip"])
+    )
+    assert alone["auto"] == both["auto"] | {"p_skip": pytest.approx(both["auto"]["p_skip"], rel=1e-4, abs=0)}
+    assert lengths[0] == len(prompter.forcing.skip) < lengths[1]

@@ -34,8 +34,8 @@ def predict(
     for index, prompts in enumerate(batch):
         for mode, prompt in prompts.items():
             requests[index, mode] = Request(prompt, 0, *((prefill, ()) if mode == "auto" else forcing.steer(mode)))
-            if mode != "direct":  # the forced skip gives `p_skip`, whether or not it is a mode to keep
-                requests.setdefault((index, "skip"), Request(prompt, 0, forcing.skip))
+            if mode != "direct" and "skip" not in prompts:  # the forced skip gives `p_skip`
+                requests[index, "skip"] = Request(prompt, 0, forcing.skip, score_only=True)
     generations = dict(zip(requests, engine.generate(list(requests.values()), max_tokens, 0), strict=True))
 
     def record(index: int, mode: str, prompt: Prompt) -> Record:

@@ -65,7 +65,8 @@ class RemoteEngine:
         calls = []
         for _, alike in groupby(requests, lambda r: (r.prompt, r.forced, r.banned) if temperature else object()):
             first, *others = alike
-            sampling = self._sampling(first, max(1, max_tokens - len(first.forced)), temperature, ())
+            room = 1 if first.score_only else max(1, max_tokens - len(first.forced))
+            sampling = self._sampling(first, room, temperature, ())
             scored = {"prompt_logprobs": 0} if first.forced and not first.banned else {}
             calls.append(Call(first.prompt, first.forced, sampling | scored | {"n": 1 + len(others)}))
         generations = []

@@ -100,6 +100,7 @@ class PackedDecoder:
         forks: dict[_Fork, list[Sample]] = {}
         for row, members in enumerate(rows):
             for sample in members:
-                if sample.ids[-1] not in self.model.end_ids and len(sample.ids) < max_tokens:
+                limit = min(max_tokens, len(sample.request.forced)) if sample.request.score_only else max_tokens
+                if sample.ids[-1] not in self.model.end_ids and len(sample.ids) < limit:
                     forks.setdefault(_Fork(row, sample.ids[-1]), []).append(sample)
         return forks

@@ -34,6 +34,8 @@ class Request:
     """Tokens that the completion starts with. They count towards `max_tokens`."""
     banned: Ids = ()
     """Tokens that may not come right after `forced`."""
+    score_only: bool = False
+    """Only the log-probabilities of the forced tokens are wanted, so an engine may stop after them."""
 
 
 @dataclass(frozen=True)

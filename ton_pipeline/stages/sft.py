@@ -1,5 +1,6 @@
 """The stage `sft`."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ton_pipeline.data.schema import REJECTS
@@ -11,6 +12,7 @@ from ton_pipeline.runtime.planner import Scope
 from ton_pipeline.runtime.stage import Planned, Preview, Quality, Stage
 from ton_pipeline.runtime.store.artifacts import Artifact
 from ton_pipeline.runtime.store.files import read_json
+from ton_pipeline.runtime.store.tables import Table
 from ton_pipeline.stages.checks import WELL_FORMED, ModelCheck, well_formed
 from ton_pipeline.stages.corpus import CORPUS
 from ton_pipeline.stages.dataset import kinds_of
@@ -37,7 +39,7 @@ class SftStage(Stage[SftParams]):
 
     keys = PipelineKeys
     trains = True
-    tables = (STEPS, TIMINGS, VALIDATIONS, REJECTS)
+    tables: Sequence[Table] = (STEPS, TIMINGS, VALIDATIONS, REJECTS)
     preview = Preview(CORPUS, ["thought", "dropped"], parent="corpus", curves=["loss"])
     quality_check = WELL_FORMED
 
