@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributions import Bernoulli
 
 from tests.helpers import (
     PreemptedError,
@@ -16,7 +17,7 @@ from tests.helpers import (
 from ton_pipeline.project import Project
 from ton_pipeline.stages.inputs import model_of, training_run_of
 from ton_pipeline.stages.sft import corpus_of
-from ton_pipeline.training.losses import skip_loss
+from ton_pipeline.training.losses import binary_kl, skip_loss
 
 STAGES = ["dataset", "thoughts", "corpus", "sft", "skip_sft"]
 
@@ -27,9 +28,24 @@ def test_the_deciding_token_settles_at_the_rate_of_dropout():
     for _ in range(300):
         optimizer.zero_grad()
         skip, thought = logits.log_softmax(0)[:, None]
-        skip_loss(skip, thought, torch.zeros(1), 0.3, 4).backward()
+        skip_loss(skip, thought, torch.zeros(1), 0, 0.3, 4).backward()
         optimizer.step()
     assert logits.softmax(0)[0].item() == pytest.approx(0.3, abs=1e-3)
+
+
+def test_every_token_of_the_thought_that_has_drifted_is_pulled_back_its_opening_tag_too():
+    thought = torch.full((6,), -1.0, requires_grad=True)
+    skip_loss(torch.zeros(4), thought, torch.full((6,), -0.01), 3, 0.5, 1).backward()
+    assert (thought.grad < 0).all()
+
+
+def test_the_kl_term_is_that_of_two_outcomes_and_its_gradient_is_bounded():
+    logits, reference = torch.tensor([-30.0, 0.0, 2.0], requires_grad=True), torch.tensor([0.99, 0.5, 0.3])
+    kl = binary_kl(torch.nn.functional.logsigmoid(logits), reference.log())
+    expected = torch.distributions.kl_divergence(Bernoulli(reference), Bernoulli(logits=logits))
+    assert kl.tolist() == pytest.approx(expected.tolist(), rel=1e-4, abs=1e-6)
+    kl.sum().backward()
+    assert logits.grad.tolist() == pytest.approx((logits.sigmoid() - reference).tolist(), abs=1e-5)
 
 
 def log_probs(project, checkpoint):

@@ -216,7 +216,7 @@ def test_trainer_options_and_trackers_pass_through(project, tiny, monkeypatch):
 )
 def test_a_skip_rate_at_either_extreme_brings_a_warning(rates, warning):
     step = {"format_rate": 1, "flat_group_rate": 0, "reward": 2, "accuracy": 1, "mean_tokens": 9}
-    grpo._metrics([step | {"skip_rate": rate} for rate in rates], (warnings := []).append, both_modes=False)
+    grpo._metrics([step | {"skip_rate": rate} for rate in rates], (warnings := []).append, should_choose=True)
     assert [warning in text for text in warnings] == [True] * bool(warning)
 
 

@@ -74,7 +74,11 @@ class GrpoStage(Stage[GrpoParams]):
                 "Raise `sft.epochs` or `sft.learning_rate`, or set `grpo.min_format_rate: 0` to go on regardless."
             )
         scorer = scorer_of(run.source, params.scoring)
-        return train_grpo(run, params.grpo, scorer, _shorter_run(job), both_modes=params.choice_follows)
+        skip_rates = {step["skip_rate"] for step in STEPS.read(job.inputs["sft"])} if "sft" in job.inputs else set()
+        is_control = skip_rates in ({0}, {1})
+        return train_grpo(
+            run, params.grpo, scorer, _shorter_run(job), both_modes=params.choice_follows, is_control=is_control
+        )
 
     def check(self, params: GrpoParams, placement: Placement) -> None:
         check_batch("grpo.prompts_per_step", params.grpo.prompts_per_step, placement)

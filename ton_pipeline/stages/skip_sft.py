@@ -18,7 +18,7 @@ from ton_pipeline.thoughts.settings import Dropout
 from ton_pipeline.training.settings import SkipSft
 from ton_pipeline.training.tables import STEPS, TIMINGS, VALIDATIONS
 
-SHARE_OF_STEPS, SHARE_OF_RATE = 1 / 5, 1 / 3
+SHARE_OF_STEPS, SHARE_OF_RATE = 1 / 5, 2 / 3
 """The default steps and learning rate, against those of SFT."""
 
 

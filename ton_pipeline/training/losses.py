@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+SURE = -1e-4
+"""The highest log-probability that `binary_kl` tells apart. Above it, that of the other tokens is mostly rounding."""
+
 
 def grpo_loss(token_loss_BC: Tensor, sampled_BC: Tensor, length_B: Tensor) -> Tensor:
     """mean_i (1 / length_i) Σ_t loss_it, over the tokens that the model sampled.
@@ -37,12 +40,30 @@ def kl_penalty(log_probs: Tensor, reference: Tensor) -> Tensor:
     return difference.exp() - difference - 1
 
 
-def skip_loss(skip_S: Tensor, thought_T: Tensor, reference_T: Tensor, rate: float, beta: float) -> Tensor:
+def binary_kl(log_probs: Tensor, reference: Tensor) -> Tensor:
+    """KL(π_ref ‖ π) for each token, over two outcomes: that token, or any other.
+
+    `kl_penalty` suits tokens that the model sampled. On given tokens its gradient explodes once one becomes unlikely,
+    while this one's is bounded, as that of cross-entropy is.
+    """
+    other, reference_other = (torch.log(-torch.expm1(each.clamp(max=SURE))) for each in (log_probs, reference))
+    return reference.exp() * (reference - log_probs) + reference_other.exp() * (reference_other - other)
+
+
+def skip_loss(
+    skip_S: Tensor, thought_T: Tensor, reference_T: Tensor, deciding: int, rate: float, beta: float
+) -> Tensor:
     """One example's loss in the second phase of SFT, from the log-probabilities of its skip and of its thought.
 
-    Both start at the deciding token, the first in which they differ. That token learns thought dropout in expectation:
-    the skip's with weight `rate`, and the thought's with 1 - `rate`. The rest of the skip is learned by cross-entropy.
-    The rest of the thought is not learned again, only held to the reference.
+    The two first differ at the place `deciding`. That token learns thought dropout in expectation: the skip's with
+    weight `rate`, and the thought's with 1 - `rate`. The rest of the skip is learned by cross-entropy. The thought's
+    other tokens, with the opening tag that both share, are not learned again, only held to the reference.
     """
-    cross_entropy = -rate * skip_S.sum() - (1 - rate) * thought_T[0]
-    return cross_entropy + beta * kl_penalty(thought_T[1:], reference_T[1:]).sum()
+    cross_entropy = -rate * skip_S[deciding:].sum() - (1 - rate) * thought_T[deciding]
+    return cross_entropy + beta * held_kl(thought_T, reference_T, deciding).sum()
+
+
+def held_kl(thought_T: Tensor, reference_T: Tensor, deciding: int) -> Tensor:
+    """The KL term of each of a thought's tokens but the deciding one."""
+    kl_T = binary_kl(thought_T, reference_T)
+    return torch.cat([kl_T[:deciding], kl_T[deciding + 1 :]])

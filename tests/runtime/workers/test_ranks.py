@@ -62,3 +62,22 @@ def test_grpo_resumes_on_two_ranks_and_keeps_every_ranks_rollouts(tmp_path, tiny
     assert sum((mine[n] - theirs[n]).abs().sum() for n in mine) < 0.01 * sum(
         (mine[n] - start[n]).abs().sum() for n in mine
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_the_skip_is_taught_on_two_ranks_as_on_one(tmp_path, tiny, strategy):
+    steps = []
+    for devices in (1, 2):
+        project = Project(tmp_path / str(devices))
+        experiment = tiny_experiment(project, tiny("qwen2_5_vl"), choice={}, grpo=None, tuning={"method": "full"})
+        experiment["sft"]["examples_per_pass"] = 1
+        write_experiment(project, experiment := experiment | {"skip_sft": {"steps": 3, "learning_rate": 1e-3}})
+        run(project, stages=["dataset", "thoughts", "corpus", "sft", *["skip_sft"] * (devices == 1)])
+        if devices == 2:
+            write_experiment(project, experiment | {"execution": {"devices": 2, "strategy": strategy}})
+            ton(project, "run", "exp", "--until", "skip_sft")
+        steps.append(sql(project, "select loss, kl from training_steps where stage = 'skip_sft' order by step"))
+    assert len(steps[0]) == 3
+    for (loss, kl), (loss_on_two, kl_on_two) in zip(*steps, strict=True):
+        assert (loss_on_two, kl_on_two) == (pytest.approx(loss, rel=1e-3), pytest.approx(kl, rel=0.1, abs=1e-7))

@@ -27,11 +27,12 @@ from ton_pipeline.training.validation import Validator, validation_tasks
 
 
 def train_grpo(
-    run: TrainingRun, settings: Grpo, scorer: Scorer, shorter_run: Path | None, *, both_modes: bool
+    run: TrainingRun, settings: Grpo, scorer: Scorer, shorter_run: Path | None, *, both_modes: bool, is_control: bool
 ) -> Record:
     """Returns the stage's metrics.
 
     `shorter_run` is the end state of a finished run to continue. `both_modes` forces half of each group each way.
+    `is_control` says that SFT taught only one form, so that the model is not expected to choose.
     """
     source, prompter, shared, size = run.source, run.source.prompter, loop.join(run), settings.prompts_per_step
     if both_modes and settings.max_tokens <= len(prompter.forcing.skip):
@@ -68,7 +69,7 @@ def train_grpo(
     REJECTS.write(run.out, rejects)
     kept_steps = checkpoints.records["steps"][: max(1, validated.get("kept_step", settings.steps))]
     return {
-        **_metrics(kept_steps, run.warn, both_modes=both_modes),
+        **_metrics(kept_steps, run.warn, should_choose=not both_modes and not is_control),
         "steps": settings.steps,
         **validated,
         "engine": source.engine if prompter.family else "transformers",
@@ -125,7 +126,7 @@ def _tasks(run: TrainingRun, settings: Grpo) -> tuple[list[Task], list[Record]]:
     return tasks, [{"source_row": name, "reason": "it has no room in the model's context"} for name in over]
 
 
-def _metrics(steps: list[Record], warn: Callable[[str], None], *, both_modes: bool) -> Record:
+def _metrics(steps: list[Record], warn: Callable[[str], None], *, should_choose: bool) -> Record:
     """The means over the last tenth of the steps. It warns of a run that had nothing to learn, or that collapsed."""
     if fmean(step["flat_group_rate"] for step in steps) > 0.9:
         warn(
@@ -136,7 +137,7 @@ def _metrics(steps: list[Record], warn: Callable[[str], None], *, both_modes: bo
     names = ("reward", "accuracy", "skip_rate", "mean_tokens", "format_rate")
     metrics = {name: fmean(step[name] for step in steps[-tenth:]) for name in names}
     first, last = fmean(step["skip_rate"] for step in steps[:tenth]), metrics["skip_rate"]
-    if not both_modes and not _chooses(last):
+    if should_choose and not _chooses(last):
         if not _chooses(first):
             warn(
                 f"The model skipped {first:.0%} of the time from GRPO's first step, so GRPO could not teach it when to "

@@ -60,10 +60,9 @@ class SkipTrainer(PackedSftTrainer):
         log_probs, terms = self.packed.log_probs(model, rows), []
         for place, target, thought_T, skip_S in zip(places, targets, log_probs[::2], log_probs[1::2], strict=True):
             deciding = len(commonprefix([target.ids, target.skip_ids]))
-            thought_T, reference_T = thought_T[deciding:], self._reference[place][deciding:].to(thought_T)
-            rate = self._rates[target.example_id]
-            terms.append(losses.skip_loss(skip_S[deciding:], thought_T, reference_T, rate, self._beta))
-            self._kl.append(losses.kl_penalty(thought_T.detach(), reference_T)[1:])
+            reference_T, rate = self._reference[place].to(thought_T), self._rates[target.example_id]
+            terms.append(losses.skip_loss(skip_S, thought_T, reference_T, deciding, rate, self._beta))
+            self._kl.append(losses.held_kl(thought_T.detach(), reference_T, deciding))
         return torch.stack(terms).sum() / num_items_in_batch
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
