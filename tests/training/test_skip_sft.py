@@ -69,7 +69,7 @@ def test_the_skip_is_learned_and_the_kl_term_holds_the_thoughts(project, tiny):
         run(project, stages=STAGES)
         (thoughts, skips), (later_thoughts, later_skips) = log_probs(project, "sft"), log_probs(project, "model")
         assert later_skips.mean() > skips.mean() + 0.1
-        drift[beta] = (later_thoughts - thoughts).abs().mean()
+        drift[beta] = binary_kl(later_thoughts, thoughts).mean()
     assert drift[4] < drift[0] / 2
     first, last = sql(
         project, "select arg_min(kl, step), arg_max(kl, step) from training_steps where stage = 'skip_sft'"
