@@ -23,11 +23,11 @@ def images(exported):
 
 @pytest.fixture
 def predict(exported, images, tmp_path):
-    def command(table, out="out.jsonl", *flags, kinds="mixed"):
+    def command(table, out="out.jsonl", *flags, kinds="mixed", status=0):
         arguments = [exported(kinds)[1], tmp_path / table, "--out", tmp_path / out, *flags]
         root = [] if (tmp_path / table).is_dir() else ["--image-root", images]
-        done = CliRunner().invoke(app, ["predict", *map(str, [*arguments, *root])], catch_exceptions=False)
-        assert done.exit_code == 0, done.output
+        done = CliRunner().invoke(app, ["predict", *map(str, [*root, *arguments])], catch_exceptions=False)
+        assert done.exit_code == status, done.output
         lines = (tmp_path / out).read_text().splitlines() if out.endswith("jsonl") else []
         return [json.loads(line) for line in lines], done.output
 
@@ -82,7 +82,7 @@ def test_a_bad_row_costs_only_itself_and_is_all_that_is_asked_again(predict, ask
     rows = [("0.png", "How many?"), (tmp_path / "late.png", "How many?"), (tmp_path / "broken.png", "How many?")]
     rows += [("1.png", ""), ("1.png", "<|im_end|>"), ("1.png", "How", "many?"), ("2.png", "How many?")]
     write_csv(tmp_path / "t.csv", [("image", "question"), *rows, rows[0]])
-    out, said = predict("t.csv")
+    out, said = predict("t.csv", status=3)
     causes = [None, "no image file", "not in an image", "question is empty", "control token", "more cells", None, None]
     assert [cause and cause in row["error"] for cause, row in zip(causes, out, strict=True)] == [
         c and True for c in causes
@@ -90,7 +90,7 @@ def test_a_bad_row_costs_only_itself_and_is_all_that_is_asked_again(predict, ask
     assert [row["completion"] is None for row in out] == [bool(cause) for cause in causes]
     assert "3 of 8 rows" in said and asked == [2]
     (tmp_path / "late.png").write_bytes((images / "0.png").read_bytes())
-    again, _ = predict("t.csv")
+    again, _ = predict("t.csv", status=3)
     assert asked == [2, 1] and again[1]["completion"] == out[0]["completion"] and again[2:] == out[2:]
 
 
@@ -155,8 +155,45 @@ def test_a_folder_is_a_table_of_its_images(predict, tmp_path, images):
 def test_no_file_is_overwritten(predict, tmp_path):
     write_csv(tmp_path / "t.csv", [("image", "question"), ("0.png", "How many?")])
     (tmp_path / "mine.csv").write_text("mine")
-    (tmp_path / "t.csv.progress").touch()
+    for name in ("t.csv", "mine.csv"):
+        (tmp_path / f"{name}.progress").touch()
     for out, message in (("t.csv", "exists already"), ("mine.csv", "exists already"), ("out.txt", r"one of \.csv")):
         with pytest.raises(TonError, match=message):
             predict("t.csv", out)
     assert (tmp_path / "mine.csv").read_text() == "mine"
+
+
+def test_an_answer_is_replaced_only_by_the_same_rows(predict, asked, tmp_path):
+    header, first, failing = ("id", "image", "question"), (1, "0.png", "How many?"), (2, "none.png", "How many?")
+    write_csv(tmp_path / "t.csv", [header, first, failing])
+    write_csv(tmp_path / "other.csv", [header, (1, "1.png", "How many?")])
+    write_csv(tmp_path / "renumbered.csv", [header, (7, *first[1:])])
+    before, _ = predict("t.csv", status=3)
+    written = (out := tmp_path / "out.jsonl").read_bytes()
+    for table, *flags in (
+        ["other.csv"],
+        ["renumbered.csv"],
+        ["t.csv", "--image-root", tmp_path],
+        ["t.csv", "--mode", "skip"],
+    ):
+        with pytest.raises(TonError, match="would lose, to 1 of its rows"):
+            predict(table, "out.jsonl", *flags)
+        assert out.read_bytes() == written
+
+    out.write_bytes(written + b'{"note": "mine"}\n')
+    with pytest.raises(TonError, match="exists already"):
+        predict("t.csv")
+    out.write_bytes(written)
+    write_csv(tmp_path / "t.csv", [header, (2, "1.png", "How many?"), first])
+    after, _ = predict("t.csv")
+    assert (after[1], after[0]["error"], asked) == (before[0], None, [1, 1])
+    assert not list(tmp_path.glob("*.progress"))
+
+
+def test_a_file_that_appears_during_the_run_is_kept(predict, tmp_path, monkeypatch):
+    write_csv(tmp_path / "t.csv", [("image", "question"), ("0.png", "How many?")])
+    out, generate = tmp_path / "out.jsonl", Model._generate
+    monkeypatch.setattr(Model, "_generate", lambda *given: out.write_text("theirs") and generate(*given))
+    with pytest.raises(TonError, match="exists already"):
+        predict("t.csv")
+    assert out.read_text() == "theirs"

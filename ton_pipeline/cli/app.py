@@ -246,13 +246,14 @@ def predict(
 ) -> None:
     """Answer every row of a table, or every image of a folder. After an interruption, run it again to go on."""
     os.environ.update(machine.QUIET)
-    from ton_pipeline.cli.predict import Asking, predict_table
+    from ton_pipeline.cli.predict import SOME_ROWS_FAILED, Asking, predict_table
     from ton_pipeline.data.settings import Table
 
     columns = {role: name for role, name in {"image": image_column, "question": question_column}.items() if name}
     reading = {"columns": columns, "question": question, "image_root": image_root, "sheet": sheet, "encoding": encoding}
     options = Table.model_validate(reading | {"path": str(table)})
-    predict_table(folder, options, out, Asking(mode.value, threshold, kind, batch_size, trust))
+    if not predict_table(folder, options, out, Asking(mode.value, threshold, kind, batch_size, trust)):
+        raise typer.Exit(SOME_ROWS_FAILED)
 
 
 @app.command()

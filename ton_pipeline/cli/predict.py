@@ -1,17 +1,21 @@
 """`ton predict`: answers each row of a table with an export."""
 
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 from ton_pipeline.cli.printing import printable
 from ton_pipeline.data.settings import Role, Table
 from ton_pipeline.errors import TonError
-from ton_pipeline.hashing import digest
+from ton_pipeline.hashing import digest, file_digest
 from ton_pipeline.serving.predicting import Journal, Reply, Result, added_columns, predict
-from ton_pipeline.serving.questions import QuestionReader
+from ton_pipeline.serving.questions import Question, QuestionReader
 from ton_pipeline.serving.settings import ExportSettings
 from ton_pipeline.serving.table_files import read_table, writer_of
+
+SOME_ROWS_FAILED = 3
+"""The exit status for that. 1 is any other error, and 2 a wrong command line."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +27,9 @@ class Asking:
     trust: bool = False
 
 
-def predict_table(folder: Path, table: Table, out: Path, asking: Asking) -> None:
-    """The replies go to a journal beside `out` as they come. It stays for as long as some row has no reply."""
+def predict_table(folder: Path, table: Table, out: Path, asking: Asking) -> bool:
+    """Returns whether every row was answered. Until then, the replies are also kept in a journal beside `out`."""
     path, write, journal_file = Path(table.path), writer_of(out), out.with_name(f"{out.name}.progress")
-    if out.exists() and (out.samefile(path) or not journal_file.exists()):
-        raise TonError(f"{out} exists already. Name a new file, or delete that one.")
     image_root = Path(table.image_root or (path if path.is_dir() else path.parent))
     named: dict[Role, str | list[str]] = dict(table.columns)
     reader = QuestionReader(ExportSettings.read(folder), image_root, path.name, table.question, named)
@@ -35,24 +37,52 @@ def predict_table(folder: Path, table: Table, out: Path, asking: Asking) -> None
     questions = reader.read(entry.problem or entry.cells for entry in entries)
     if not questions:
         raise TonError(f"{path.name} has no rows under its header.")
+    asker = _asker(folder, asking)
+    journal = Journal(journal_file, asker)
+    rows = [
+        digest(asker, question.key(), repr(entry.cells)) if isinstance(question, Question) else ""
+        for entry, question in zip(entries, questions, strict=True)
+    ]
+    _refuse_to_lose_answers(out, journal, rows)
     from ton_pipeline.serving.model import Model
 
     answer = Model(folder, trust_remote_code=asking.trust)._answerer(asking.mode, asking.threshold, asking.kind)
-    files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(folder.iterdir())]
-    weights = [each for each in files if each[0].endswith((".safetensors", "ton.json"))]
     out.parent.mkdir(parents=True, exist_ok=True)
-    journal_file.touch()
-    journal = Journal(journal_file, digest(weights, asking.mode, asking.threshold, asking.kind))
     results = predict(answer, questions, asking.batch_size, journal)
 
+    answered = [row for row, result in zip(rows, results, strict=True) if isinstance(result, Reply)]
+    _refuse_to_lose_answers(out, journal, answered)  # another run, or an editor, may have written it meanwhile
     own = list(dict.fromkeys(name for entry in entries for name in entry.cells))
     added = added_columns(results, own)
     write({name: [entry.cells.get(name) for entry in entries] for name in own} | added)
+    if complete := len(answered) == len(rows):
+        journal_file.unlink(missing_ok=True)
+    else:
+        journal.add_output(file_digest(out), answered)
     _tell(out, results, list(added))
-    if all(isinstance(result, Reply) for result in results):
-        journal_file.unlink()
-    elif not any(isinstance(result, Reply) for result in results):
+    if not answered:
         raise TonError("No row was answered.")
+    return complete
+
+
+def _asker(folder: Path, asking: Asking) -> str:
+    """A hash of the export and of the options that decide a reply."""
+    files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(folder.iterdir())]
+    weights = [each for each in files if each[0].endswith((".safetensors", "ton.json"))]
+    return digest(weights, asking.mode, asking.threshold, asking.kind)
+
+
+def _refuse_to_lose_answers(out: Path, journal: Journal, rows: list[str]) -> None:
+    """`out` may be replaced only if it is as an earlier run left it, and each row that it answers is among `rows`."""
+    if not out.exists():
+        return
+    if (answered := journal.outputs.get(file_digest(out))) is None:
+        raise TonError(f"{out} exists already. Name a new file, or delete that one.")
+    if lost := (Counter(answered) - Counter(rows)).total():
+        raise TonError(
+            f"{out} has answers that this run would lose, to {lost:,} of its rows. The table, its images, the export "
+            "or the options differ from those of the run that wrote it. Repeat that command, or name a new file."
+        )
 
 
 def _tell(out: Path, results: list[Result], added: list[str]) -> None:

@@ -38,20 +38,30 @@ class Journal:
     """The replies so far, by question. With a file, they outlive the process."""
 
     def __init__(self, file: Path | None = None, asker: str = "") -> None:
-        """`asker` is a hash of the model and the options. Lines that another one wrote are ignored."""
+        """`asker` is a hash of the model and the options. Replies that another one got are ignored."""
         self.replies: dict[str, Reply] = {}
+        self.outputs: dict[str, list[str]] = {}
+        """For the hash of each output file that was written, the hashes of the rows that it answers."""
         self._file, self._asker = file, asker
         for line in file.read_bytes().splitlines() if file and file.exists() else ():
             with contextlib.suppress(ValueError):  # a line that a kill cut short
-                own, key, reply = json.loads(line)
-                if own == asker:
-                    self.replies[key] = Reply(**reply | {"frame": tuple(reply["frame"])})
+                owner, key, value = json.loads(line)
+                if owner == asker:
+                    self.replies[key] = Reply(**value | {"frame": tuple(value["frame"])})
+                elif owner == "output":
+                    self.outputs[key] = value
 
     def add(self, replies: dict[str, Reply]) -> None:
         self.replies |= replies
+        self._append([[self._asker, key, asdict(reply)] for key, reply in replies.items()])
+
+    def add_output(self, content: str, answered: list[str]) -> None:
+        self._append([["output", content, answered]])
+
+    def _append(self, lines: list[list[Any]]) -> None:
         if self._file:
             with self._file.open("a", encoding="utf-8") as out:
-                out.writelines("\n" + json.dumps([self._asker, key, asdict(reply)]) for key, reply in replies.items())
+                out.writelines("\n" + json.dumps(line) for line in lines)
 
 
 def predict(
