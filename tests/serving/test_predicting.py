@@ -157,7 +157,7 @@ def test_no_file_is_overwritten(predict, tmp_path):
     (tmp_path / "mine.csv").write_text("mine")
     for name in ("t.csv", "mine.csv"):
         (tmp_path / f"{name}.progress").touch()
-    for out, message in (("t.csv", "exists already"), ("mine.csv", "exists already"), ("out.txt", r"one of \.csv")):
+    for out, message in (("t.csv", "the table itself"), ("mine.csv", "exists already"), ("out.txt", r"one of \.csv")):
         with pytest.raises(TonError, match=message):
             predict("t.csv", out)
     assert (tmp_path / "mine.csv").read_text() == "mine"

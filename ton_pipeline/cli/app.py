@@ -1,6 +1,7 @@
 """The commands and their arguments."""
 
 import os
+import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -52,6 +53,12 @@ Kind = Annotated[str | None, typer.Option(help="The kind of answer. By default t
 def _project(context: typer.Context, folder: Path | None) -> Project:
     """`--project` may stand before the command or after it."""
     return Project((folder or context.obj or Path()).resolve())
+
+
+def _clean_up_when_terminated(context: typer.Context) -> None:
+    """For this command, SIGTERM unwinds the stack as Ctrl-C does, so that its temporary files are removed."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    context.call_on_close(lambda: signal.signal(signal.SIGTERM, before))
 
 
 @app.callback()
@@ -206,6 +213,7 @@ def export(
     """Write merged weights, processor, prompt, threshold and a model card."""
     from ton_pipeline.cli.export import export_arm
 
+    _clean_up_when_terminated(context)
     export_arm(_project(context, project), experiment, folder, arm, seed)
 
 
@@ -229,6 +237,7 @@ def ask(
 
 @app.command()
 def predict(
+    context: typer.Context,
     folder: Export,
     table: Annotated[Path, typer.Argument(help="A table of images and questions, or a folder of images.", exists=True)],
     out: Annotated[Path, typer.Option(help="A new .csv, .jsonl or .parquet file.", dir_okay=False)],
@@ -252,6 +261,7 @@ def predict(
     columns = {role: name for role, name in {"image": image_column, "question": question_column}.items() if name}
     reading = {"columns": columns, "question": question, "image_root": image_root, "sheet": sheet, "encoding": encoding}
     options = Table.model_validate(reading | {"path": str(table)})
+    _clean_up_when_terminated(context)
     if not predict_table(folder, options, out, Asking(mode.value, threshold, kind, batch_size, trust)):
         raise typer.Exit(SOME_ROWS_FAILED)
 

@@ -13,6 +13,7 @@ from ton_pipeline.serving.predicting import Journal, Reply, Result, added_column
 from ton_pipeline.serving.questions import Question, QuestionReader
 from ton_pipeline.serving.settings import ExportSettings
 from ton_pipeline.serving.table_files import read_table, writer_of
+from ton_pipeline.serving.writing import writing_to
 
 SOME_ROWS_FAILED = 3
 """The exit status for that. 1 is any other error, and 2 a wrong command line."""
@@ -30,6 +31,8 @@ class Asking:
 def predict_table(folder: Path, table: Table, out: Path, asking: Asking) -> bool:
     """Returns whether every row was answered. Until then, the replies are also kept in a journal beside `out`."""
     path, write, journal_file = Path(table.path), writer_of(out), out.with_name(f"{out.name}.progress")
+    if out.exists() and out.samefile(path):
+        raise TonError(f"--out names the table itself, {path.name}. Name a new file for the answers.")
     image_root = Path(table.image_root or (path if path.is_dir() else path.parent))
     named: dict[Role, str | list[str]] = dict(table.columns)
     reader = QuestionReader(ExportSettings.read(folder), image_root, path.name, table.question, named)
@@ -47,7 +50,8 @@ def predict_table(folder: Path, table: Table, out: Path, asking: Asking) -> bool
     from ton_pipeline.serving.model import Model
 
     answer = Model(folder, trust_remote_code=asking.trust)._answerer(asking.mode, asking.threshold, asking.kind)
-    out.parent.mkdir(parents=True, exist_ok=True)
+    with writing_to(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
     results = predict(answer, questions, asking.batch_size, journal)
 
     answered = [row for row, result in zip(rows, results, strict=True) if isinstance(result, Reply)]

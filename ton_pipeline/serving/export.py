@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +25,7 @@ from ton_pipeline.runtime.plan import Node
 from ton_pipeline.serving.kinds import cues_of
 from ton_pipeline.serving.settings import FILE, ExportSettings, fill
 from ton_pipeline.serving.templates import save_processor
+from ton_pipeline.serving.writing import new_folder
 from ton_pipeline.stages.dataset import DatasetParams
 from ton_pipeline.stages.inputs import model_of, wording_of
 from ton_pipeline.stages.predictions import PredictionsParams
@@ -70,23 +70,21 @@ def export(inventory: Inventory, predictions: Node, folder: Path) -> float:
         image_options=json.dumps(prompter.image_options),
         suits_vllm=not prompter.family or prompter.family.suits_vllm(prompter.config, settings.image.max_pixels),
     )
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
-        draft, model = Path(scratch) / "model", source.load(checkpoint)
-        model.generation_config = GenerationConfig(
-            do_sample=False,
-            max_new_tokens=settings.max_tokens,
-            eos_token_id=sorted(prompter.end_ids),
-            pad_token_id=prompter.tokenizer.pad_token_id,
-            suppress_tokens=prompter.never_sampled or None,
-        )
+    model = source.load(checkpoint)
+    model.generation_config = GenerationConfig(
+        do_sample=False,
+        max_new_tokens=settings.max_tokens,
+        eos_token_id=sorted(prompter.end_ids),
+        pad_token_id=prompter.tokenizer.pad_token_id,
+        suppress_tokens=prompter.never_sampled or None,
+    )
+    with new_folder(folder) as draft:
         model.save_pretrained(draft)
         save_processor(prompter, settings, draft)
         (draft / FILE).write_text(settings.model_dump_json(), encoding="utf-8")
         (draft / "README.md").write_text(card, encoding="utf-8")
         for weights in draft.glob("*.safetensors"):  # safetensors writes them for their owner alone
             shutil.copymode(draft / FILE, weights)
-        draft.replace(folder)
     return misjudged
 
 

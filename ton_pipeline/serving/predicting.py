@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from ton_pipeline.answers.points import Frame
 from ton_pipeline.errors import TonError
 from ton_pipeline.serving.questions import Question
+from ton_pipeline.serving.writing import writing_to
 
 BATCH_SIZE = 64
 
@@ -60,7 +61,7 @@ class Journal:
 
     def _append(self, lines: list[list[Any]]) -> None:
         if self._file:
-            with self._file.open("a", encoding="utf-8") as out:
+            with writing_to(self._file), self._file.open("a", encoding="utf-8") as out:
                 out.writelines("\n" + json.dumps(line) for line in lines)
 
 

@@ -18,6 +18,7 @@ from ton_pipeline.data.settings import Table
 from ton_pipeline.errors import TonError
 from ton_pipeline.results.spreadsheets import inert
 from ton_pipeline.runtime.store.files import replacing
+from ton_pipeline.serving.writing import writing_to
 
 Columns = dict[str, list[Any]]
 
@@ -48,7 +49,7 @@ def writer_of(file: Path) -> Callable[[Columns], None]:
         raise TonError(f"--out: end the name {file.name} in one of {', '.join(writers)}.")
 
     def write_whole(columns: Columns) -> None:
-        with replacing(file) as draft:
+        with writing_to(file), replacing(file) as draft:
             write(draft, columns)
 
     return write_whole
