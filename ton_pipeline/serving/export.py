@@ -17,6 +17,7 @@ from ton_pipeline.example import Example
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.results.report.findings import findings
 from ton_pipeline.results.report.page import TEMPLATES
+from ton_pipeline.results.report.private_paths import name_only
 from ton_pipeline.results.report.provenance import kept_steps
 from ton_pipeline.results.warehouse.query import rows_of
 from ton_pipeline.runtime.inventory import Inventory
@@ -51,7 +52,9 @@ def export(inventory: Inventory, predictions: Node, folder: Path) -> float:
     }
 
     thresholds = rows_of(project, "thresholds", run)
-    examples, threshold = read_examples(project, inputs["dataset"]), thresholds[0]["threshold"] if thresholds else None
+    threshold = thresholds[0]["threshold"] if thresholds else None
+    # A user's own kind is named by the path of its file.
+    examples = [replace(each, kind=name_only(each.kind)) for each in read_examples(project, inputs["dataset"])]
     settings = _settings(job, source, examples, dataset.dataset.common.max_pixels, threshold)
     misjudged = fmean(settings.kind_of(example.question) != example.kind for example in examples)
     prompter = source.prompter

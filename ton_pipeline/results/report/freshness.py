@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ton_pipeline.hashing import digest
 from ton_pipeline.project import Project
+from ton_pipeline.results.report.private_paths import mentions_a_path
 from ton_pipeline.runtime.inventory import GONE, Inventory
 from ton_pipeline.runtime.status import Status
 from ton_pipeline.runtime.store.files import read_json, replacing, write_json
@@ -44,6 +45,8 @@ def _marked(page: str, inventory: Inventory, experiment: str) -> str:
     notice = ""
     if reason := _why_out_of_date(inventory, experiment):
         file = inventory.plan.file_of(experiment)
+        if mentions_a_path(reason):
+            reason = "a file that it was made from has changed or moved"
         remedy = f" <code>ton run {html.escape(file)}</code> brings it up to date." if file else ""
         text = f"<strong>This page is out of date:</strong> {html.escape(reason.rstrip('.'))}.{remedy}"
         notice = f'\n<p id="out-of-date" role="alert" style="{_STYLE}">{text}</p>'

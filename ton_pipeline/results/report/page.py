@@ -17,6 +17,7 @@ from ton_pipeline.results.report.findings import Findings, findings, query_file
 from ton_pipeline.results.report.freshness import mark_reports, record_report
 from ton_pipeline.results.report.mistakes import PICTURED, mistakes
 from ton_pipeline.results.report.pictures import Points, chart, thumbnail
+from ton_pipeline.results.report.private_paths import name_only
 from ton_pipeline.results.warehouse.query import rows_of
 from ton_pipeline.runtime.inventory import GONE
 from ton_pipeline.runtime.store.files import replacing
@@ -40,6 +41,7 @@ TEMPLATES.filters |= {
     "command": lambda words: shlex.join(["ton", *words]),
     "code": lambda text: Markup(re.sub("`(.+?)`", r"<code>\1</code>", str(escape(text)))),
     "precise": lambda value: "" if value is None else f"{value:.3f}",
+    "name_only": name_only,
 }
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ton_pipeline.results.report.private_paths import name_only
 from ton_pipeline.runtime.inventory import Inventory
 from ton_pipeline.runtime.store.artifacts import Artifact
 from ton_pipeline.stages.scores import SCORES
@@ -18,9 +19,13 @@ class Provenance:
     """Those of all the stages, merged. Where two stages have a key, as `corpus` and `skip_sft` do, the later wins."""
 
     @property
+    def model(self) -> str:
+        return str(name_only(self.parameters["model"]))
+
+    @property
     def data(self) -> str:
         dataset = self.parameters["dataset"]
-        return str(dataset.get("path") or dataset.get("name") or dataset.get("task") or dataset["source"])
+        return str(name_only(dataset.get("path") or dataset.get("name") or dataset.get("task") or dataset["source"]))
 
     @property
     def date(self) -> str:
