@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
 
 from ton_pipeline import machine
 from ton_pipeline.errors import TonError
@@ -22,8 +23,11 @@ from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.packed.model import PackedModel
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.params import THINK_BLOCK, ModelParams
+from ton_pipeline.runtime.store.files import read_json
 
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+_WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
+"""In the order in which transformers looks for them."""
 
 
 def unwrapped(model: Any) -> Any:
@@ -46,6 +50,41 @@ def device() -> torch.device:
 
 def is_adapter(checkpoint: Path) -> bool:
     return (checkpoint / "adapter_config.json").exists()
+
+
+def check_weights(folder: Path, subject: str) -> None:
+    """Refuses a folder that is not a whole model. It reads only the files' headers. `subject` starts the message."""
+    config = read_json(folder / "config.json")
+    names = [config["transformers_weights"]] if config and "transformers_weights" in config else _WEIGHTS
+    weights = next((folder / name for name in names if (folder / name).is_file()), None)
+    if is_adapter(folder) and not (config and weights):
+        base = read_json(folder / "adapter_config.json", {}).get("base_model_name_or_path")
+        raise TonError(
+            f"{subject} is an adapter{f' for `{base}`' if base else ''}, and not a whole model. Merge it into its base "
+            "model with PEFT's `merge_and_unload`, save that with its processor, and name the new folder."
+        )
+    if not config:
+        raise TonError(f"{subject} has no config.json that can be read. Name the folder of a transformers model.")
+    if not weights:
+        raise TonError(
+            f"{subject} has a config.json and no weights. Save the whole model there with `save_pretrained`, "
+            "as model.safetensors or its shards."
+        )
+    shards = read_json(weights, {}).get("weight_map", {}).values() if weights.suffix == ".json" else ()
+    for file in sorted({folder / shard for shard in shards} or {weights}):
+        if not _is_whole(file):
+            raise TonError(f"{subject} has a missing or damaged file, {file.name}. Download or save the model again.")
+
+
+def _is_whole(weights: Path) -> bool:
+    """Of a pickle, only that it exists. An index that lists no shard is not whole."""
+    if weights.suffix == ".bin":
+        return weights.is_file()
+    try:
+        with safe_open(weights, "pt"):
+            return True
+    except (FileNotFoundError, SafetensorError):
+        return False
 
 
 @dataclass(frozen=True)
@@ -93,8 +132,7 @@ class ModelSource:
             folder = self.project.path(name)
         else:
             folder = Path(snapshot_download(name, revision=self.params.commit, allow_patterns=files))
-        if not (folder / "config.json").exists():
-            raise TonError(f"model: `{name}` has no config.json. Name a whole transformers model, not an adapter.")
+        check_weights(folder, f"model: `{name}`")
         return folder
 
     @functools.cached_property

@@ -16,7 +16,7 @@ from ton_pipeline.engines.generate import GenerateEngine
 from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.example import Example
 from ton_pipeline.models.families import auto_class
-from ton_pipeline.models.loading import device
+from ton_pipeline.models.loading import check_weights, device
 from ton_pipeline.packed.decoding import PackedDecoder
 from ton_pipeline.packed.sequences import Engine, Generation, Prompt, Request
 from ton_pipeline.project import Project
@@ -37,6 +37,7 @@ class Model:
     def __init__(self, folder: str | PathLike[str], *, trust_remote_code: bool = False) -> None:
         self._settings = settings = ExportSettings.read(Path(folder))
         self._prompter = prompter = settings.prompter(Path(folder), remote_code=trust_remote_code)
+        check_weights(Path(folder), f"The export {folder}")
         model = auto_class(prompter.config).from_pretrained(folder, dtype="auto", trust_remote_code=trust_remote_code)
         model.to(device()).eval().requires_grad_(False)
         self._engine: Engine = GenerateEngine(model, prompter)
