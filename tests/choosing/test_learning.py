@@ -62,7 +62,7 @@ def assert_the_export_answers_as_evaluated(project):
     export(publish(project), predictions, project.root / "out")
     model = ton_pipeline.Model(project.root / "out")
     asked = "select any_value(image_hash), completion from final_predictions join examples using (example_id)"
-    for image, completion in sql(project, f"{asked} where mode = 'auto' group by all"):
+    for image, completion in sql(project, f"{asked} where mode = 'auto' and arm = '{predictions.arm}' group by all"):
         assert model.ask(image_path(project, image), "Which?").completion == completion
 
 
