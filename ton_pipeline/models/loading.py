@@ -20,12 +20,13 @@ from ton_pipeline.models.families import auto_class
 from ton_pipeline.models.feature_cache import FeatureCache
 from ton_pipeline.models.plain import PlainModel
 from ton_pipeline.models.prompter import Prompter
+from ton_pipeline.models.thinking import PROCESSOR_FILES
 from ton_pipeline.packed.model import PackedModel
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.params import THINK_BLOCK, ModelParams
 from ton_pipeline.runtime.store.files import read_json
 
-_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+_FILES = [*PROCESSOR_FILES, "*.safetensors"]
 _WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
 """In the order in which transformers looks for them."""
 

@@ -19,6 +19,7 @@ from ton_pipeline.stages.checks import ChoiceCheck
 from ton_pipeline.stages.dataset import kinds_of
 from ton_pipeline.stages.inputs import examples_of, runner_of, scorer_of, wording_of
 from ton_pipeline.stages.keys import PipelineKeys, Scoring
+from ton_pipeline.stages.skip_sft import model_after_sft
 
 _OF_A_MODE = {"completion": TEXT, "reward": REAL, "correct": FLAG, "tokens": INT}
 GAINS = Table(
@@ -109,7 +110,7 @@ class GainsStage(Stage[GainsParams]):
 
 def model_so_far(scope: Scope) -> Node | None:
     """The arm's last stage of training. Without one, the choice edits the base model."""
-    return scope.nodes.get("grpo") or scope.nodes.get("skip_sft") or scope.nodes.get("sft")
+    return scope.nodes.get("grpo") or model_after_sft(scope)
 
 
 STAGE = GainsStage()

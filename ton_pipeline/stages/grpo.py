@@ -18,6 +18,7 @@ from ton_pipeline.stages.dataset import kinds_of
 from ton_pipeline.stages.inputs import scorer_of, training_run_of
 from ton_pipeline.stages.keys import PipelineKeys, Scoring
 from ton_pipeline.stages.params import TRIAL_STEPS, TrainingParams, check_batch, training_fields
+from ton_pipeline.stages.skip_sft import model_after_sft
 from ton_pipeline.training.grpo.settings import Grpo
 from ton_pipeline.training.tables import ROLLOUTS, STEPS, TIMINGS, VALIDATIONS
 
@@ -59,7 +60,7 @@ class GrpoStage(Stage[GrpoParams]):
         fast_only = "grpo.engine" if grpo.engine in ("vllm", "server") else None
         return Planned(
             params,
-            {"dataset": scope.nodes["dataset"], "sft": scope.nodes.get("skip_sft") or scope.nodes.get("sft")},
+            {"dataset": scope.nodes["dataset"], "sft": model_after_sft(scope)},
             [params.prompt.template, *kinds_of(scope), *grpo.rewards],
             check=ModelCheck.of_training(scope, grpo.max_tokens, fast_only),
         )

@@ -17,6 +17,7 @@ from ton_pipeline.runtime.store.tables import FLAG, INT, REAL, TEXT, Record, Tab
 from ton_pipeline.stages.checks import ModelCheck
 from ton_pipeline.stages.inputs import examples_of, runner_of, wording_of
 from ton_pipeline.stages.keys import Evaluate, PipelineKeys
+from ton_pipeline.stages.skip_sft import model_after_sft
 
 if TYPE_CHECKING:
     from ton_pipeline.engines.shards import ShardedRunner
@@ -57,7 +58,7 @@ class PredictionsStage(Stage[PredictionsParams]):
         evaluate = keys.evaluate.model_copy(update=own)
         # A checkpoint is the model after its stage, and after the stage that completes it.
         trained = {
-            "sft": nodes.get("skip_sft") or nodes.get("sft"),
+            "sft": model_after_sft(scope),
             "grpo": nodes.get("choice") or nodes.get("grpo"),
             "choice": nodes.get("choice"),
         }
@@ -124,10 +125,10 @@ def _latencies(job: Job[PredictionsParams], runner: "ShardedRunner", examples: l
     """Of the last checkpoint, on a sample of the test split, or without one of all that are held out."""
     from ton_pipeline.engines.latency import latencies
 
-    settings, last = job.params.evaluate, job.params.evaluate.checkpoints[-1]
+    settings, last, wording = job.params.evaluate, job.params.evaluate.checkpoints[-1], wording_of(job)
     pool = [example for example in examples if example.split == "test"] or examples
     sample = sorted(pool, key=lambda example: example.example_id)[: settings.timed]
-    prompts = {example.example_id: runner.source.prompter.prompt(example, wording_of(job)) for example in sample}
+    prompts = {example.example_id: runner.source.prompter.prompt(example, wording) for example in sample}
     cache = job.project.cache / "latencies" / job.key
     seconds = latencies(runner, last, prompts, settings.modes, settings.max_tokens, cache)
     return [

@@ -6,6 +6,7 @@ from typing import Any
 
 from ton_pipeline.example import Example
 from ton_pipeline.runtime.job import Job, Metrics
+from ton_pipeline.runtime.plan import Node
 from ton_pipeline.runtime.planner import Scope
 from ton_pipeline.runtime.stage import Planned, Preview
 from ton_pipeline.stages.corpus import CORPUS
@@ -61,6 +62,11 @@ class SkipSftStage(SftStage):
 
     def work(self, params: Any, examples: list[Example]) -> float:
         return float(params.skip_sft.steps or SHARE_OF_STEPS * super().work(params, examples))
+
+
+def model_after_sft(scope: Scope) -> Node | None:
+    """The arm's last phase of SFT, if it has any."""
+    return scope.nodes.get("skip_sft") or scope.nodes.get("sft")
 
 
 STAGE = SkipSftStage()
