@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.helpers import example, model_source
 from tests.tiny_models import FAMILIES
@@ -13,9 +14,9 @@ from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines.factory import local_engine
 from ton_pipeline.engines.generate import GenerateEngine
 from ton_pipeline.models.plain import PlainModel
-from ton_pipeline.packed import decoding, kv_cache
+from ton_pipeline.packed import decoding, kv_cache, sampling
 from ton_pipeline.packed.backends.cuda import kv_cache as fixed_cache
-from ton_pipeline.packed.sequences import Request
+from ton_pipeline.packed.sequences import Branching, Cutoff, Request
 from ton_pipeline.stages.keys import Evaluate
 from ton_pipeline.stages.predictions import PredictionsParams
 from ton_pipeline.training.settings import Tuning
@@ -175,3 +176,38 @@ def test_a_batch_is_split_to_fit_the_free_memory(project, tiny, monkeypatch):
     monkeypatch.setattr(kv_cache.KvCache, "__init__", lambda *given: sizes.append(given[-1]) or start(*given))
     assert engine.generate(requests, 12, 1) == whole
     assert sizes == [4, 4]
+
+
+@pytest.mark.parametrize("cutoff", [Cutoff(5), Cutoff(top_p=0.9), Cutoff(min_p=0.1), Cutoff(20, 0.8, 0.2), Cutoff(999)])
+def test_a_cutoff_keeps_the_tokens_that_transformers_keeps(cutoff):
+    logits = theirs = 2 * torch.randn(50, 200, generator=torch.Generator().manual_seed(0))
+    for warper in TopKLogitsWarper(cutoff.top_k or 200), TopPLogitsWarper(cutoff.top_p), MinPLogitsWarper(cutoff.min_p):
+        theirs = warper(None, theirs)
+    ours = sampling.probabilities(logits, cutoff)
+    torch.testing.assert_close(ours / ours.sum(-1, keepdim=True), theirs.softmax(-1))
+
+
+def test_each_request_is_sampled_within_its_own_cutoff(project, tiny):
+    source = model_source(project, tiny("qwen2"))
+    engine, prompt = local_engine(source), source.prompter.prompt(example(project.root, 0, images=0), think_prompt)
+    (greedy,) = engine.generate([Request(prompt)], 12, 0)
+    narrow, free = engine.generate([Request(prompt, 1, cutoff=Cutoff(top_k=1)), Request(prompt, 1)], 12, 1)
+    assert narrow == greedy != free
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5", "gemma3"])
+def test_a_branch_is_what_a_request_of_its_own_would_give(project, tiny, family, each_backend, monkeypatch):
+    monkeypatch.setattr(fixed_cache, "FEWEST_ROWS", 2)
+    monkeypatch.setattr(kv_cache, "FIRST_COLUMNS", 4)
+    source = model_source(project, tiny(family))
+    engine, asked, cue = local_engine(source), prompts(source, project.root)[1:3], source.prompter.encode("So:")
+    ends = frozenset({cue[0], *range(0, 256, 5)})
+    branching = Branching(lambda ids: len(ids) % 2 == 0, cue, 4, ends)  # so often that the cache needs more rows
+    found = engine.generate([Request(prompt, 3, branching=branching) for prompt in asked], 9, 1)
+    assert [each.ids for each in found] == [each.ids for each in engine.generate([Request(p, 3) for p in asked], 9, 1)]
+    for prompt, generation in zip(asked, found, strict=True):
+        points = range(0, len(generation.ids), 2)
+        alone = engine.generate([Request(prompt, forced=generation.ids[:at] + cue) for at in points], 12 + len(cue), 0)
+        right = [each.ids[at + len(cue) :][:4] for at, each in zip(points, alone, strict=True)]
+        right = [ids[: next((n + 1 for n, token in enumerate(ids) if token in ends), 4)] for ids in right]
+        assert list(generation.branches) == list(zip(points, right, strict=True))

@@ -280,6 +280,7 @@ FAMILIES: dict[str, Family] = {
     "llama": TextOnly(),
     "qwen2": TextOnly(),
     "qwen3": TextOnly(),
+    "smollm3": TextOnly(),
     "gemma3_text": Gemma3Text(),
 }
 

@@ -1,10 +1,10 @@
 """Our own decoder, which the key `engine: transformers` selects. It computes nothing twice.
 
 Each prompt is prefilled once. Completions share a row of the batch for as long as they agree, and leave it when they
-end. So the mode `auto` costs nothing where it follows a forced mode. Shapes: R rows, D width, A position axes.
+end. So the mode `auto` costs nothing where it follows a forced mode, and a branch costs only its own tokens.
+Shapes: R rows, D width, A position axes.
 """
 
-import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,14 +56,14 @@ class PackedDecoder:
         most_rows = CACHE_SHARE * self.model.backend.free_bytes() / row_bytes
         batches: list[list[int]] = []
         for indices in by_prompt.values():
-            if not batches or len(batches[-1]) + len(indices) > most_rows:
+            if not batches or _rows_for([requests[index] for index in batches[-1] + indices]) > most_rows:
                 batches.append([])
             batches[-1] += indices
         return batches
 
     def _generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
         model = self.model
-        samples = [Sample(request, random.Random(request.seed)) for request in requests]
+        samples = [Sample(each, temperature, _limit(each, max_tokens), model.end_ids) for each in requests]
         prompts = list(dict.fromkeys(request.prompt for request in requests))
         rows = [[sample for sample in samples if sample.request.prompt is prompt] for prompt in prompts]
 
@@ -72,10 +72,10 @@ class PackedDecoder:
         last_R = torch.stack([path[-1] for path in pack.paths]).to(model.device)
         hidden_RD = model.hidden(pack, prefill)[last_R]
         positions_AR = pack.positions_AT[:, last_R]
-        cache = model.backend.kv_cache(prefill, len(samples))
+        cache = model.backend.kv_cache(prefill, _rows_for(requests))
         del prefill
 
-        while samples_by_fork := self._sample(rows, hidden_RD, max_tokens, temperature):
+        while samples_by_fork := self._sample(rows, hidden_RD):
             forks = list(samples_by_fork)
             forks = [forks[index] for index in arrange([fork.parent for fork in forks])]
             rows = [samples_by_fork[fork] for fork in forks]
@@ -84,23 +84,33 @@ class PackedDecoder:
             ids_R = torch.tensor([fork.token for fork in forks], device=model.device)
             positions_AR = positions_AR[:, parents] + 1
             hidden_RD = model.backend.decode_step(model.run, ids_R, positions_AR, cache)
-        return [
-            Generation(tuple(sample.ids), sample.ids[-1] not in model.end_ids, tuple(sample.forced_log_probs))
-            for sample in samples
-        ]
+        return [_generation(sample) for sample in samples]
 
-    def _sample(
-        self, rows: list[list[Sample]], hidden_RD: Tensor, max_tokens: int, temperature: float
-    ) -> dict[_Fork, list[Sample]]:
+    def _sample(self, rows: list[list[Sample]], hidden_RD: Tensor) -> dict[_Fork, list[Sample]]:
         """Gives each sample its next token, and groups those that go on."""
         logits_RV = head.capped(self.model.model.lm_head(hidden_RD), self.model.logit_cap).float()
         for token in self._never_sampled:
             logits_RV[:, token] = -torch.inf
-        extend(rows, logits_RV, temperature)
+        rows = [members + [branch for sample in members for branch in sample.branch_off()] for members in rows]
+        extend(rows, logits_RV)
         forks: dict[_Fork, list[Sample]] = {}
         for row, members in enumerate(rows):
             for sample in members:
-                limit = min(max_tokens, len(sample.request.forced)) if sample.request.score_only else max_tokens
-                if sample.ids[-1] not in self.model.end_ids and len(sample.ids) < limit:
+                if not sample.has_ended:
                     forks.setdefault(_Fork(row, sample.ids[-1]), []).append(sample)
         return forks
+
+
+def _limit(request: Request, max_tokens: int) -> int:
+    return min(max_tokens, len(request.forced)) if request.score_only else max_tokens
+
+
+def _rows_for(requests: Sequence[Request]) -> int:
+    """A completion seldom has two branches at once. The cache grows if many do."""
+    return sum(2 if request.branching else 1 for request in requests)
+
+
+def _generation(sample: Sample) -> Generation:
+    branches = tuple((before, tuple(each.ids[len(each.request.forced) :])) for before, each in sample.branches)
+    truncated = sample.ids[-1] not in sample.end_ids
+    return Generation(tuple(sample.ids), truncated, tuple(sample.forced_log_probs), branches=branches)

@@ -85,10 +85,7 @@ class KvCache:
         for layer, both in prefill.keys_and_values.items():
             for side, states_KTD in enumerate(both):
                 self._of_layer[layer][side, :prompts, :, :width] = states_KTD[:, places_RP].transpose(0, 1)
-        self._states = {
-            name: torch.cat([own, own.new_zeros(rows - prompts, *own.shape[1:])])
-            for name, own in prefill.states.items()
-        }
+        self._states = {name: _with_rows(own, rows) for name, own in prefill.states.items()}
 
     @property
     def rows(self) -> int:
@@ -103,11 +100,8 @@ class KvCache:
 
     def advance(self, parents: Sequence[int]) -> None:
         """Makes row r a continuation of row `parents[r]`, with room for one more token."""
-        (live, used), before = self._visible_RC.shape, self._stores
-        if used == before[0].shape[4]:
-            self._allocate(before[0], 2 * used - self._prompt_columns)
-            for new, old in zip(self._stores, before, strict=True):
-                new[:, :, :live, :, :used] = old[:, :, :live, :, :used]
+        used = self._visible_RC.shape[1]
+        self._make_room(len(parents))
         # A row that is read here is never one that is written: see `arrange`.
         moved = {row: parent for row, parent in enumerate(parents) if row != parent}
         for store in self._stores:
@@ -122,6 +116,19 @@ class KvCache:
         for window in self._windows:
             seen_RC = visible_RC & (visible_RC.flip(1).cumsum(1).flip(1) <= window) if window else visible_RC
             self._mask(window, torch.where(seen_RC, 0.0, -torch.inf).to(self._stores[0].dtype))
+
+    def _make_room(self, rows: int) -> None:
+        """For that many rows, and one more column."""
+        (live, used), before = self._visible_RC.shape, self._stores
+        columns = before[0].shape[4]
+        if used < columns and rows <= self._most_rows:
+            return
+        if rows > self._most_rows:
+            self._most_rows = rows + rows // 4
+            self._states = {name: _with_rows(own, self._most_rows) for name, own in self._states.items()}
+        self._allocate(before[0], columns if used < columns else 2 * used - self._prompt_columns)
+        for new, old in zip(self._stores, before, strict=True):
+            new[:, :, :live, :, :used] = old[:, :, :live, :, :used]
 
     def _mask(self, window: int | None, bias_RC: Tensor) -> None:
         self._biases[window] = bias_RC
@@ -152,6 +159,10 @@ class KvCache:
         read, last = delta_rule([each[:, None] for each in updates], states)
         states.copy_(last)
         return read[:, 0]
+
+
+def _with_rows(states: Tensor, rows: int) -> Tensor:
+    return torch.cat([states, states.new_zeros(rows - len(states), *states.shape[1:])])
 
 
 def arrange(parents: Sequence[int]) -> list[int]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ton_pipeline.packed.forwards import original_forward, set_forward
 
-_PLAIN = re.compile(r"(Llama|Qwen2|Qwen2_5_VL|Qwen3|Qwen3VLText)RMSNorm")
+_PLAIN = re.compile(r"(Llama|Qwen2|Qwen2_5_VL|Qwen3|Qwen3VLText|SmolLM3)RMSNorm")
 
 
 def can_fuse(layer: nn.Module) -> bool:
