@@ -4,6 +4,7 @@ import functools
 import random
 import shutil
 import string
+from pathlib import Path
 
 import torch
 import transformers
@@ -44,6 +45,8 @@ def builder(root):
             save_random_qwen(folder, **WIDE)
         elif family in (*TEXT_FAMILIES, "qwen3", "olmo2", "phi3"):  # the last two have no fast path
             _text_only(folder, family)
+        elif family == "smollm3":
+            _smollm3(folder)
         elif family in QWEN_VARIANTS:
             save_random_qwen(folder, think_tokens=True, **QWEN_VARIANTS[family])
         elif family.startswith("gemma"):
@@ -84,17 +87,27 @@ def _save(folder, processor, model_type, **config):
     processor.save_pretrained(folder)
 
 
-def _text_only(folder, family):
+def _text_only(folder, family, **own):
     tokenizer = transformers.Qwen2Tokenizer(
         vocab=byte_vocabulary(MERGES), merges=MERGES, eos_token="<|im_end|>", extra_special_tokens=["<|im_start|>"]
     )
     tokenizer.chat_template = chat_template({"qwen2": "qwen2_5", "qwen3": "qwen3"}.get(family, "smollm2"))
-    tokenizer.add_tokens(["<think>", "</think>"] * (family == "qwen3"))
+    tokenizer.add_tokens(["<think>", "</think>"] * (family in ("qwen3", "smollm3")))
     ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **TEXT, **ids, num_key_value_heads=2, vocab_size=len(tokenizer))
+    sizes = TEXT | {"num_key_value_heads": 2, "vocab_size": len(tokenizer)}
+    config = transformers.AutoConfig.for_model(family, **sizes | ids | own)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def _smollm3(folder):
+    """Its second layer has no rotary positions, and it is meant to be sampled."""
+    _text_only(folder, "smollm3", no_rope_layer_interval=2, tie_word_embeddings=False)
+    shutil.copyfile(Path(__file__).with_name("tiny_smollm3.jinja"), folder / "chat_template.jinja")
+    generation = transformers.GenerationConfig.from_pretrained(folder)
+    generation.update(do_sample=True, temperature=0.6, top_p=0.95)
+    generation.save_pretrained(folder)
 
 
 def _smolvlm(folder):

@@ -10,6 +10,9 @@ from ton_pipeline.project import Project
 
 Template = Callable[[Example, Frame], str]
 
+BE_BRIEF = "Be brief. Think only as much as you need to."
+"""The cheapest way to shorten thoughts, which the report compares with."""
+
 _NOUNS = {"number": "the number", "choice": "your choice", "point": "the point", "action": "the action"}
 _ACTIONS = (
     'An action is one JSON object: {"action": "click", "point": [x, y]}, {"action": "type", "text": "..."}, '
@@ -32,6 +35,10 @@ def hybrid_prompt(example: Example, frame: Frame) -> str:
 
 def direct_prompt(example: Example, frame: Frame) -> str:
     return f"{_task(example, frame)}\nReply with {_noun(example)} only."
+
+
+def verbatim_prompt(example: Example, frame: Frame) -> str:
+    return example.question
 
 
 def native_hybrid_prompt(example: Example, frame: Frame) -> str:
@@ -58,7 +65,8 @@ def template(project: Project, name: str) -> Template:
     if is_plugin(name):
         own = load_plugin(project, name)
         return lambda example, _: str(own(example))
-    return {"think": think_prompt, "hybrid": hybrid_prompt, "reverse": reverse_thinking_prompt}[name]
+    built_in = {"think": think_prompt, "hybrid": hybrid_prompt, "verbatim": verbatim_prompt}
+    return (built_in | {"reverse": reverse_thinking_prompt})[name]
 
 
 def _noun(example: Example) -> str:

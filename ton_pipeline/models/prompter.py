@@ -1,32 +1,45 @@
 """Prompts and targets as token ids. It needs the model's processor, and none of its weights."""
 
+import datetime
 import functools
-import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import jinja2
 from PIL import Image as Pillow
 from torch import Tensor
 from transformers import AutoConfig, AutoProcessor
 
-from ton_pipeline.answers.completion import TAG, write_completion
+from ton_pipeline.answers.completion import write_completion
 from ton_pipeline.answers.native import STYLES
 from ton_pipeline.answers.points import UNIT, Frame
-from ton_pipeline.answers.prompts import FOR_NATIVE_BLOCKS, Template
+from ton_pipeline.answers.prompts import BE_BRIEF, FOR_NATIVE_BLOCKS, Template
 from ton_pipeline.answers.scoring import SPATIAL
 from ton_pipeline.errors import TonError
-from ton_pipeline.example import Example
+from ton_pipeline.example import Example, Turn
+from ton_pipeline.models.chat_format import BASE_END, BASE_START, ChatFormat
 from ton_pipeline.models.families import NO_IMAGE, family_of, image_token, placeholders
 from ton_pipeline.models.forcing import Forcing
-from ton_pipeline.models.think_block import REPLY, TAGS, ThinkBlock, native_block
+from ton_pipeline.models.generation_config import GenerationSettings
+from ton_pipeline.models.think_block import TAGS
 from ton_pipeline.packed.model import FeatureStore, PackedModel
-from ton_pipeline.packed.sequences import Ids, Prompt
+from ton_pipeline.packed.sequences import Cutoff, Ids, Prompt
 from ton_pipeline.runtime.experiment.settings import Image
-from ton_pipeline.runtime.store.files import read_json
+from ton_pipeline.runtime.params import ModelParams
 
-# An export's chat template holds the base model's between these. The empty texts keep Jinja from trimming its ends.
-BASE_START, BASE_END = '{#- The template of the base model. -#}{{ "" }}', '{{ "" }}{#- Its end. -#}'
+__all__ = ["BASE_END", "BASE_START", "ChatPrompt", "Prompter"]
+
+
+@dataclass(frozen=True, eq=False)
+class ChatPrompt(Prompt):
+    """A prompt with the conversation that it was made from, for a server that applies the template itself."""
+
+    turns: tuple[Turn, ...]
+    """All of them, from any system prompt to the question."""
+    arguments: dict[str, Any]
+    """The template's switch, as it was set."""
 
 
 class Prompter:
@@ -38,38 +51,18 @@ class Prompter:
         *,
         remote_code: bool = False,
         system: str | None = None,
+        thinks: bool | None = None,
+        date: datetime.date | None = None,
         taught_tags: bool = False,
     ) -> None:
         """`taught_tags` says that the weights have learned TON's tags, whatever block their template has."""
-        try:
-            self.config = AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
-            self.processor: Any = AutoProcessor.from_pretrained(
-                folder, padding_side="left", trust_remote_code=remote_code
-            )
-        except (ValueError, OSError) as error:
-            own_code = "It runs code of its own. If you trust that, set `trust_remote_code: true`."
-            cause = own_code if "custom code" in str(error) else str(error).splitlines()[0]
-            raise TonError(f"model: {folder} does not load. {cause}") from error
+        self.config, self.processor = _load(folder, remote_code=remote_code)
         self.image_id = image_token(self.config)
         self.sees = self.image_id != NO_IMAGE
         """Whether the model takes images. A text-only model's processor is its tokenizer."""
-        if self.sees != hasattr(self.processor, "image_processor"):
-            raise TonError(f"model: {folder} is not a vision-language model with an image token and a processor.")
-        if getattr(self.config, "quantization_config", None):
-            raise TonError(
-                f"model: {folder} is quantised, and training needs the whole weights. Name the model that it was made "
-                "from, and set `tuning.bits: 4` to train it in 4 bits."
-            )
         self.tokenizer = self.processor.tokenizer if self.sees else self.processor
-        template = self.processor.chat_template or self.tokenizer.chat_template
-        self.processor.chat_template = template.get("default") if isinstance(template, dict) else template
-        if not self.processor.chat_template:
-            raise TonError(f"model: {folder} has no chat template. Choose the family's Instruct model.")
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
-        if BASE_START in self.processor.chat_template:  # an export, whose template would add an instruction to ours
-            self.processor.chat_template = self.processor.chat_template.split(BASE_START, 1)[1].rsplit(BASE_END, 1)[0]
-            self.tokenizer.response_template = None
         self.family = family_of(self.config)
         sizes = None if limits.min_pixels == Image().min_pixels else limits.min_pixels, limits.max_pixels
         self.image_options = self.family.limit_images(self.processor, self.config, *sizes) if self.family else {}
@@ -78,21 +71,37 @@ class Prompter:
         )
         self.context: int = self.config.get_text_config().max_position_embeddings
         self.never_sampled = placeholders(self.config)
-        self._slots: dict[tuple[int, int], tuple[Ids, Tensor | None]] = {}
+        self._slot_of_size = functools.lru_cache(maxsize=4096)(self._measure_slot)
         self._pixels = functools.lru_cache(maxsize=32)(self._read_pixels)
-        control = [t.content for t in self.tokenizer.added_tokens_decoder.values() if t.special]
-        self.control = re.compile("|".join(re.escape(token) for token in control if not TAG.fullmatch(token)))
+
+        self.chat = ChatFormat(self.processor, thinks=False if taught_tags else thinks, date=date)
+        self.block, self.native, self.control = self.chat.block, self.chat.block.native, self.chat.control
+        self.system = system
+        self._system_turns = [Turn("system", system)] if system else []
+        self.system_turns = [self.chat.message(turn) for turn in self._system_turns]
         if system and (found := self.control.search(system)):
             raise TonError(f"prompt.system: this model reads `{found[0]}` as a control token. Remove it.")
-        self.system, self.system_turns = system, [self._turn("system", system)] if system else []
-        self.block = (None if taught_tags else self._own_block()) or TAGS
-        self.native = self.block.native
-        self._lead, self._end = self._assistant_turn()
-        if system and system.strip() not in self._render("?", 0):
+        if system and not self.chat.keeps_system_prompts:
             raise TonError("prompt.system: this model's chat template drops it. Put it into `prompt.template`.")
-        stops = read_json(folder / "generation_config.json", {}).get("eos_token_id") or []
-        stops = [stops] if isinstance(stops, int) else stops
-        self.end_ids = frozenset({self.encode(self._end)[-1], self.tokenizer.eos_token_id, *stops})
+
+        own = GenerationSettings.read(folder)
+        self.end_ids = frozenset({self.encode(self.chat.end)[-1], self.tokenizer.eos_token_id, *own.end_ids})
+        self.temperature, self.cutoff = (own.temperature, own.cutoff) if self.native else (0.0, Cutoff())
+        """How the model is evaluated and served: as its makers say if it already thinks, and otherwise greedily."""
+
+    @classmethod
+    def of(cls, folder: Path, params: ModelParams, *, taught_tags: bool = False) -> Self:
+        """The prompter that a stage's parameters ask for."""
+        return cls(
+            folder,
+            params.image,
+            params.prompt.coordinates,
+            remote_code=params.trust_remote_code,
+            system=params.prompt.system,
+            thinks=params.prompt.thinks,
+            date=params.prompt.date,
+            taught_tags=taught_tags,
+        )
 
     def encode(self, text: str) -> Ids:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
@@ -115,27 +124,25 @@ class Prompter:
             return write_completion(thought, answer)
         return self.block.around(thought) + STYLES[style].format(answer)
 
-    def prompt(self, example: Example, template: Template) -> Prompt:
-        if example.images and not self.sees:
-            raise TonError(
-                f"model: this `{self.config.model_type}` model reads only text, and example {example.example_id} has "
-                "an image. Choose a vision-language model."
-            )
-        slots = [self._slot(image) for image in example.images] if self.family else []
-        frame = self._frame(example, slots)
-        message = self.wording(template)(example, frame)
-        self.refuse_control_tokens(message, example)
-        text = self._render(message, len(example.images))
-        if not self.family:
-            ids = self.inputs([text], [example.images])["input_ids"][0]
-            return Prompt(message, text, example.images, tuple(map(int, ids)), (), frame)
-        if expanded := self.family.with_image_tokens(self.processor, text):
-            return Prompt(message, text, example.images, self.encode(expanded), (), frame)
-        pending = iter(slots)
-        ids = [
-            each for token in self.encode(text) for each in (next(pending)[0] if token == self.image_id else [token])
-        ]
-        return Prompt(message, text, example.images, tuple(ids), tuple(g for _, g in slots if g is not None), frame)
+    def prompt(self, example: Example, template: Template) -> ChatPrompt:
+        """The example's earlier turns and its question. Its own system prompt takes the place of `prompt.system`."""
+        return self._prompt(example, template, self._history(example), thinking=True)
+
+    def prompt_without_thinking(self, example: Example, template: Template) -> ChatPrompt:
+        """With the model's own no-think switch on, or else its empty block. What follows is the reply alone."""
+        return self._prompt(example, template, self._history(example), thinking=False)
+
+    def brief_prompt(self, example: Example, template: Template) -> ChatPrompt:
+        """With a request to be brief at the end of the system prompt, or of the question if the template has none."""
+        history = self._history(example)
+        if not self.chat.keeps_system_prompts:
+            wording = self.wording(template)
+            return self.prompt(example, lambda each, frame: f"{wording(each, frame)}\n\n{BE_BRIEF}")
+        if history and history[0].role == "system":
+            history[0] = history[0]._replace(text=f"{history[0].text}\n\n{BE_BRIEF}")
+        else:
+            history.insert(0, Turn("system", BE_BRIEF))
+        return self._prompt(example, template, history, thinking=True)
 
     def inputs(self, texts: list[str], images: Sequence[Sequence[Path]], **options: Any) -> Any:
         """The processor's own output, for the plain path."""
@@ -145,14 +152,14 @@ class Prompter:
 
     def target_text(self, completion: str) -> str:
         """A completion as the chat template writes it, through the end token."""
-        return self._lead + completion + self._end
+        return self.chat.lead + completion + self.chat.end
 
     def target(self, completion: str) -> Ids:
         return self.encode(self.target_text(completion))
 
     def opening(self, words: str) -> Ids:
         """The start of a reply, to force."""
-        return self.encode(self._lead + words)
+        return self.encode(self.chat.lead + words)
 
     def packed(self, model: Any, cache: FeatureStore | None = None) -> PackedModel:
         """The model on the fast path, which only a known family has."""
@@ -169,9 +176,7 @@ class Prompter:
     @functools.cached_property
     def reply_header(self) -> str:
         """What the template writes to make the model reply, such as `Assistant:`."""
-        turns = [*self.system_turns, self._turn("user", "?")]
-        switch = {"enable_thinking": True} if self.native else {}
-        return self._render("?", 0).removeprefix(self.processor.apply_chat_template(turns, tokenize=False, **switch))
+        return self.chat.reply_header([*self._system_turns, Turn("user", "?")])
 
     @functools.cached_property
     def forcing(self) -> Forcing:
@@ -192,48 +197,65 @@ class Prompter:
         with Pillow.open(image) as opened:
             return dict(self.processor.image_processor(images=[[opened]], return_tensors="pt"))
 
-    def _turn(self, role: str, text: str, images: int = 0) -> dict[str, Any]:
-        parts = [*[{"type": "image"}] * images, {"type": "text", "text": text}]
-        return {"role": role, "content": parts if self.sees else text}
+    def _history(self, example: Example) -> list[Turn]:
+        has_its_own = any(turn.role == "system" for turn in example.history)
+        return [*([] if has_its_own else self._system_turns), *example.history]
 
-    def _render(self, message: str, images: int, reply: dict[str, str] | None = None) -> str:
-        turns = [*self.system_turns, self._turn("user", message, images)]
-        return self._chat(turns, True if self.native else None, reply).removesuffix(self.block.prefill)
-
-    def _chat(self, turns: list[dict[str, Any]], thinking: bool | None, reply: dict[str, str] | None) -> str:
-        turns = [*turns, reply | self._turn("assistant", reply["content"])] if reply else turns
-        switch = {} if thinking is None else {"enable_thinking": thinking}
-        return str(self.processor.apply_chat_template(turns, tokenize=False, add_generation_prompt=not reply, **switch))
-
-    def _own_block(self) -> ThinkBlock | None:
-        return native_block(
-            self.processor.chat_template, lambda text, *rest: self._chat([self._turn("user", text)], *rest)
-        )
-
-    def _assistant_turn(self) -> tuple[str, str]:
-        """What the template writes before a reply, and after it up to the end token."""
-        prompt, whole = self._render("?", 1), self._render("?", 1, {"content": REPLY})
-        before, found, tail = whole.rpartition(REPLY)
-        if not found or not (self.native or before.startswith(prompt)):
+    def _prompt(self, example: Example, template: Template, history: list[Turn], *, thinking: bool) -> ChatPrompt:
+        if example.images and not self.sees:
             raise TonError(
-                "model: its chat template does not write a reply after its own prompt, so there is no target to "
-                "train on. Use the family's Instruct model."
+                f"model: this `{self.config.model_type}` model reads only text, and example {example.example_id} has "
+                "an image. Choose a vision-language model."
             )
-        # Some templates put an empty think block before every reply, though their model never writes one.
-        lead = "" if self.native else re.sub(r"<think>\s*</think>\s*", "", before[len(prompt) :])
-        end = self.control.search(tail)
-        return lead, end[0] if end else self.tokenizer.eos_token
+        slots = [self._slot(image) for image in example.images] if self.family else []
+        frame = self._frame(example, slots)
+        message = self.wording(template)(example, frame)
+        turns = (*history, Turn("user", message, len(example.images) - sum(turn.images for turn in history)))
+        text = self._text(example, turns, thinking=thinking)
+        ids, grids = self._ids(text, example.images, slots), tuple(grid for _, grid in slots if grid is not None)
+        arguments = self.chat.switch.on if thinking else self.chat.switch.off
+        return ChatPrompt(message, text, example.images, ids, grids, frame, turns, arguments)
+
+    def _text(self, example: Example, turns: Sequence[Turn], *, thinking: bool) -> str:
+        for turn in turns:
+            self.refuse_control_tokens(turn.text, example)
+        try:
+            text = self.chat.prompt(turns) if thinking else self.chat.prompt_without_thinking(turns)
+        except jinja2.TemplateError as error:
+            raise TonError(
+                f"The model's chat template refuses the conversation of example {example.example_id}: {error} "
+                f"Mend or remove that row. The question is: {example.question[:80]}"
+            ) from error
+        if thinking and self.chat.shuts_off_thinking(text):
+            raise TonError(
+                f"The messages of example {example.example_id} turn the model's thinking off, so there is no thought "
+                "to shorten. Take the switch, such as `/no_think`, out of its system prompt, or remove such rows. "
+                f"The question is: {example.question[:80]}"
+            )
+        return text
+
+    def _ids(self, text: str, images: Sequence[Path], slots: list[tuple[Ids, Tensor | None]]) -> Ids:
+        """With each image's placeholder expanded to its tokens."""
+        if not self.family:
+            return tuple(map(int, self.inputs([text], [images])["input_ids"][0]))
+        if expanded := self.family.with_image_tokens(self.processor, text):
+            return self.encode(expanded)
+        pending = iter(slots)
+        pieces = [next(pending)[0] if token == self.image_id else (token,) for token in self.encode(text)]
+        return tuple(token for piece in pieces for token in piece)
+
+    def _render(self, message: str, images: int) -> str:
+        return self.chat.prompt([*self._system_turns, Turn("user", message, images)])
 
     def _slot(self, image: Path) -> tuple[Ids, Tensor | None]:
         """The tokens and the grid of an image, which depend on its size alone."""
         with Pillow.open(image) as opened:
-            size = opened.size
-        if size not in self._slots:
-            placeholder = str(self.processor.image_token)
-            blank = Pillow.new("RGB", size, "white")
-            out = self.processor(text=[placeholder], images=[[blank]], add_special_tokens=False, return_tensors="pt")
-            self._slots[size] = tuple(out["input_ids"][0].tolist()), out.get("image_grid_thw")
-        return self._slots[size]
+            return self._slot_of_size(opened.size)
+
+    def _measure_slot(self, size: tuple[int, int]) -> tuple[Ids, Tensor | None]:
+        placeholder, blank = str(self.processor.image_token), Pillow.new("RGB", size, "white")
+        out = self.processor(text=[placeholder], images=[[blank]], add_special_tokens=False, return_tensors="pt")
+        return tuple(out["input_ids"][0].tolist()), out.get("image_grid_thw")
 
     def _frame(self, example: Example, slots: list[tuple[Ids, Tensor | None]]) -> Frame:
         if example.kind not in SPATIAL or self.coordinates == "unit":
@@ -245,3 +267,22 @@ class Prompter:
             return (float(grid[0, 2] * patch), float(grid[0, 1] * patch))
         with Pillow.open(example.images[-1]) as image:
             return (float(image.width), float(image.height))
+
+
+def _load(folder: Path, *, remote_code: bool) -> tuple[Any, Any]:
+    """The model's configuration and processor."""
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
+        processor = AutoProcessor.from_pretrained(folder, padding_side="left", trust_remote_code=remote_code)
+    except (ValueError, OSError) as error:
+        own_code = "It runs code of its own. If you trust that, set `trust_remote_code: true`."
+        cause = own_code if "custom code" in str(error) else str(error).splitlines()[0]
+        raise TonError(f"model: {folder} does not load. {cause}") from error
+    if (image_token(config) != NO_IMAGE) != hasattr(processor, "image_processor"):
+        raise TonError(f"model: {folder} is not a vision-language model with an image token and a processor.")
+    if getattr(config, "quantization_config", None):
+        raise TonError(
+            f"model: {folder} is quantised, and training needs the whole weights. Name the model that it was made "
+            "from, and set `tuning.bits: 4` to train it in 4 bits."
+        )
+    return config, processor

@@ -1,5 +1,6 @@
 """A stage's parameters: all that its output depends on, but its parents. Their JSON is what stored keys hash."""
 
+import datetime
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypedDict, TypeVar
 
@@ -49,10 +50,12 @@ class PointFormat(Section):
 
     coordinates: Coordinates
     system: str | None = Field(default=None, exclude_if=unset)
+    thinks: bool | None = Field(default=None, exclude_if=unset)
+    date: datetime.date | None = Field(default=None, exclude_if=unset)
 
     @classmethod
     def of(cls, prompt: Prompt) -> Self:
-        return cls(coordinates=prompt.coordinates, system=prompt.system)
+        return cls(coordinates=prompt.coordinates, system=prompt.system, thinks=prompt.thinks, date=prompt.date)
 
 
 class ModelFields(TypedDict):

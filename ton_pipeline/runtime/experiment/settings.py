@@ -1,5 +1,6 @@
 """The keys of an experiment file that belong to no one stage. Each stage adds its own."""
 
+import datetime
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -25,19 +26,24 @@ class Image(Section):
 
 
 class Prompt(Section):
-    template: Annotated[str, named("think", "hybrid")] = "think"
-    """`think` asks for a thought and an answer. `hybrid` also invites the model to skip easy questions."""
+    template: Annotated[str, named("think", "hybrid", "verbatim")] = "think"
+    """`think` asks for a thought and an answer. `hybrid` also invites the model to skip easy questions.
+    `verbatim` adds no word to the question."""
     coordinates: Coordinates = "auto"
     """How the model writes points. `auto` is what its family was trained on."""
     system: Annotated[str, Field(pattern=r"\S")] | None = Field(default=None, exclude_if=unset)
-    """A system prompt, for training, evaluation and the export."""
+    """A system prompt, for training, evaluation and the export. A row's own takes its place."""
+    thinks: bool | None = Field(default=None, exclude_if=unset)
+    """Whether `model` already thinks before it answers. By default its chat template decides."""
+    date: datetime.date | None = Field(default=None, exclude_if=unset)
+    """The date, for a chat template that writes today's. By default the day of the experiment's first run."""
 
 
 class Report(Section):
     margin: Annotated[float, Field(gt=0, lt=1)] = 0.05
     """The loss of accuracy that you accept. Set it before you look at the test split."""
     token_budget: Positive | None = None
-    """Mean completion tokens that the dial's threshold may spend. Without it, the threshold follows `margin`."""
+    """Mean completion tokens that the dial's threshold may spend. Without it, it follows `choice.max_loss`."""
     arm: str | None = None
     """The arm that the report judges and `ton export` takes. By default the first."""
     baseline: str | Literal[False] | None = None
