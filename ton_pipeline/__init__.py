@@ -4,6 +4,7 @@ The names below are the public ones. They load on first use, so that `ton` start
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
     from ton_pipeline.example import Example
     from ton_pipeline.serving.model import Model
     from ton_pipeline.serving.predicting import Reply
+
+# On a GPU, transformers would download kernels from the Hub and run them, whatever `trust_remote_code` says. Every
+# process of ours imports this package before it loads a model, and vLLM's and the servers' inherit the variable.
+os.environ["USE_HUB_KERNELS"] = "0"
 
 __all__ = ["Completion", "Example", "Model", "Reply", "Row", "TonError", "open_project"]
 _HOMES = {

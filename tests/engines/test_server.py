@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -11,10 +12,11 @@ import pytest
 from tests.helpers import example, model_source, run, sql, tiny_experiment, write_csv, write_experiment
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines import client
+from ton_pipeline.engines import server as server_module
 from ton_pipeline.engines.remote import RemoteEngine, Reply
 from ton_pipeline.engines.server import ServerEngine
 from ton_pipeline.errors import TonError
-from ton_pipeline.packed.sequences import Request
+from ton_pipeline.packed.sequences import Cutoff, Request
 from ton_pipeline.runtime.experiment.placement import Server
 
 KEY = "sk-not-a-real-key"
@@ -23,6 +25,7 @@ KEY = "sk-not-a-real-key"
 class Stub(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server.paths.append(self.path)
         with server.lock:
             server.seen.append((self.headers["Authorization"], body))
             server.open += 1
@@ -59,7 +62,7 @@ def stub(monkeypatch):
     monkeypatch.setenv("TON_TEST_KEY", KEY)
     with ThreadingHTTPServer(("127.0.0.1", 0), Stub) as server:
         server.lock, server.seen, server.script, server.open, server.most = threading.Lock(), [], [], 0, 0
-        server.reply, server.retry_after = None, "0"
+        server.reply, server.retry_after, server.paths = None, "0", []
         server.settings = {"url": f"http://127.0.0.1:{server.server_port}/v1", "api_key_env": "TON_TEST_KEY"}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -117,7 +120,7 @@ def test_a_teacher_writes_thoughts_and_the_key_is_stored_nowhere(project, tiny, 
 def test_an_engine_that_sees_another_prompt_stops_the_run_and_gives_the_flag(project, tiny):
     class Resizing(RemoteEngine):
         def _call(self, calls):
-            return [Reply([self.prompter.image_id, *call.prompt.ids], [], [([1], [0.0])]) for call in calls]
+            return [Reply([self.prompter.image_id, *call.prompt.ids], [], [1], [0.0]) for call in calls]
 
     prompter = model_source(project, tiny("qwen2_5_vl")).prompter
     with pytest.raises(TonError, match=r'--mm-processor-kwargs .*"max_pixels": 12544'):
@@ -150,6 +153,52 @@ def test_a_server_of_another_model_is_refused_by_name(project, tiny, stub, serve
     else:
         with pytest.raises(TonError, match="serves `else/model`, and the experiment's model is `org/model`"):
             ServerEngine(Server(**stub.settings), source)
+
+
+def engine_on(stub, project, folder, **settings):
+    stub.models = [{"id": str(folder)}]
+    return ServerEngine(Server(**stub.settings, **settings), model_source(project, folder))
+
+
+def test_a_model_that_thinks_is_asked_by_token_ids_and_only_one_skip_is_scored(project, tiny, stub):
+    def reply(body):
+        ids, asked = body["prompt"], "prompt_logprobs" in body
+        scores = [{str(token): {"logprob": -0.5}} for token in ids] if asked else None
+        choice = {"prompt_token_ids": ids, "prompt_logprobs": scores, "token_ids": [body["seed"]]}
+        return 200, {"choices": [choice | {"logprobs": {"token_logprobs": [-1.0]}}]}
+
+    engine, stub.reply = engine_on(stub, project, tiny("qwen3"), concurrency=1), reply
+    prompt = engine.prompter.prompt(example(project.root, 0, images=0), think_prompt)
+    skip, thought = engine.prompter.forcing.skip, engine.prompter.encode("<think>\nA long thought")
+    requests = [
+        Request(prompt, 41, skip),
+        Request(prompt, 52, skip),
+        Request(prompt, 63, thought, cutoff=Cutoff(5, 0.9, 0.1)),
+    ]
+    generations = engine.generate(requests, 64, 0.6)
+    assert [each.ids for each in generations] == [(*skip, 41), (*skip, 52), (*thought, 63)]
+    assert [each.forced_log_probs for each in generations] == [(-0.5,) * len(skip)] * 2 + [()]
+    sent = [(body["top_k"], body["top_p"], body["min_p"], "prompt_logprobs" in body) for _, body in stub.seen]
+    assert sent == [(0, 1, 0, True), (0, 1, 0, False), (5, 0.9, 0.1, False)]
+    assert set(stub.paths) == {"/v1/completions"}
+
+
+def test_a_server_that_takes_no_ids_with_images_is_told_the_flag(project, tiny, stub):
+    engine = engine_on(stub, project, tiny("qwen3_vl_thinking"))
+    stub.script += [403]
+    with pytest.raises(TonError, match="need `vllm serve --enable-scale-out`"):
+        engine.generate([Request(engine.prompter.prompt(example(project.root, 0), think_prompt))], 4, 0)
+
+
+@pytest.mark.parametrize("refusals", [2, 3])
+def test_new_weights_are_never_used_with_the_old_prefix_cache(project, tiny, stub, monkeypatch, refusals):
+    monkeypatch.setattr(server_module, "RESET_WAIT", 0)
+    stub.reply = lambda body: (200, {"success": stub.paths.count("/reset_prefix_cache") > refusals})
+    engine = engine_on(stub, project, tiny("smolvlm"), retries=2)
+    project.state.mkdir(exist_ok=True)
+    with pytest.raises(TonError, match="cannot empty its prefix cache") if refusals == 3 else nullcontext():
+        engine.use(tiny("smolvlm"))
+    assert stub.paths.count("/reset_prefix_cache") == 3
 
 
 @pytest.fixture

@@ -44,9 +44,12 @@ class _Retry(Retry):
         return float(retry_after) if re.fullmatch(r"\d*\.\d+", retry_after) else super().parse_retry_after(retry_after)
 
 
+def image_urls(prompt: Prompt) -> list[str]:
+    return [f"data:image/png;base64,{base64.b64encode(image.read_bytes()).decode()}" for image in prompt.images]
+
+
 def user_turn(prompt: Prompt) -> dict[str, Any]:
-    urls = [f"data:image/png;base64,{base64.b64encode(image.read_bytes()).decode()}" for image in prompt.images]
-    images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in image_urls(prompt)]
     return {"role": "user", "content": [*images, {"type": "text", "text": prompt.message}]}
 
 
@@ -82,14 +85,19 @@ class Client:
             )
             raise TonError(self._redacted(message)) from None
         if response.status_code != 200:
-            remedy = "Check the key that `server.api_key_env` names." if response.status_code in (401, 403) else remedy
+            if response.status_code == 401 or (response.status_code == 403 and not remedy):
+                remedy = "Check the key that `server.api_key_env` names."
             text = self._redacted(response.text)
             message = f"{url} answered {response.status_code}: {text[:400]}\n{remedy}".strip()
             raise RefusedError(message, response.status_code, text)
         return response
 
     def chat(self, body: dict[str, Any]) -> dict[str, Any]:
-        response = self.send("chat/completions", body)
+        return self.complete("chat/completions", body)
+
+    def complete(self, path: str, body: dict[str, Any], remedy: str = "") -> dict[str, Any]:
+        """The reply of an endpoint that generates. It has at least one choice."""
+        response = self.send(path, body, remedy)
         try:
             reply: dict[str, Any] = response.json()
             choices = sorted(reply.get("choices") or [], key=lambda choice: choice.get("index", 0))

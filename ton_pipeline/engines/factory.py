@@ -15,7 +15,6 @@ from ton_pipeline.models.loading import ModelSource, is_adapter
 from ton_pipeline.packed.decoding import PackedDecoder
 from ton_pipeline.packed.sequences import Engine, Prompt
 from ton_pipeline.runtime.experiment.placement import Placement, Vllm
-from ton_pipeline.runtime.store.files import read_json
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """Those that vLLM can reserve room for."""
@@ -53,7 +52,6 @@ def vllm_engine(
 ) -> VllmEngine:
     """`rank` is that of the adapters to come, or 0."""
     prompter = source.prompter
-    lora = {"enable_lora": True, "max_lora_rank": next(r for r in LORA_RANKS if r >= rank)} if rank else {}
     options: dict[str, Any] = {
         "model": str(weights),
         "dtype": source.params.precision,
@@ -62,14 +60,17 @@ def vllm_engine(
         "gpu_memory_utilization": settings.gpu_memory or share_beside_trainer or 0.9,
         "trust_remote_code": source.params.trust_remote_code,
     }
-    if rank and prompter.family:  # vLLM would ready the head for an adapter too, and then fail to score a forced skip
+    if rank:
+        options["enable_lora"] = True
+        options["max_lora_rank"] = next(each for each in LORA_RANKS if each >= rank)
+        # Without this list vLLM would ready the head for an adapter too, and then fail to score a forced skip.
         options["lora_target_modules"] = ADAPTED.split()
     if prompter.sees:
         options["limit_mm_per_prompt"] = {"image": limits.images, "video": 0}
         options["mm_processor_kwargs"] = prompter.image_options
     if share_beside_trainer:  # vLLM sizes its workspace by these limits
         options |= {"enable_sleep_mode": True, "max_num_seqs": 64, "max_num_batched_tokens": max(2048, limits.tokens)}
-    return VllmEngine(prompter, settings.python, options | lora, gpus)
+    return VllmEngine(prompter, settings.python, options, gpus)
 
 
 class _OfflineEngine:
@@ -79,21 +80,14 @@ class _OfflineEngine:
         self._engine: VllmEngine | None = None
         self._limits, self._weights = RequestLimits(0, 0), Path()
 
-    def at(self, source: ModelSource, settings: Vllm, saved: Path, limits: RequestLimits) -> VllmEngine:
-        weights = source.folder if is_adapter(saved) else saved
+    def at(self, source: ModelSource, settings: Vllm, weights: Path, limits: RequestLimits) -> VllmEngine:
         if limits.tokens > self._limits.tokens or limits.images > self._limits.images:
             self.close()
         if self._engine is None:
-            adapters = (each.folder for each in source.checkpoints.values() if not each.needs_merging)
-            rank = max((read_json(folder / "adapter_config.json", {}).get("r", 0) for folder in adapters), default=0)
-            self._engine, self._limits = vllm_engine(source, settings, weights, limits, rank), limits
+            self._engine, self._limits = vllm_engine(source, settings, weights, limits, 0), limits
         elif weights != self._weights:
             self._engine.use(weights)
         self._weights = weights
-        if is_adapter(saved):
-            self._engine.use(saved)
-        else:
-            self._engine.drop_adapter()
         return self._engine
 
     def close(self) -> None:
@@ -126,9 +120,10 @@ def open_engine(source: ModelSource, placement: Placement, checkpoint: str, limi
         return
     with one_vllm() as offline, ExitStack() as stack:
         saved = source.saved(checkpoint)
-        if checkpoint != "base" and source.checkpoints[checkpoint].needs_merging:
-            offline.close()  # merging needs the device
-            saved = stack.enter_context(source.copy_of(source.load(checkpoint)))
+        if is_adapter(saved) and not _keeps_adapter(source, checkpoint):
+            if source.checkpoints[checkpoint].rounded:
+                offline.close()  # rounding to 4 bits needs the device
+            saved = stack.enter_context(source.copy_of(source.load(checkpoint, on_cpu=True)))
         if source.engine == "vllm":
             yield offline.at(source, placement.vllm, saved, limits)
             return
@@ -136,3 +131,12 @@ def open_engine(source: ModelSource, placement: Placement, checkpoint: str, limi
         if checkpoint != "base":
             server.use(saved)
         yield server
+
+
+def _keeps_adapter(source: ModelSource, checkpoint: str) -> bool:
+    """An export has its adapter merged, which rounds it in 16 bits. Those weights are the ones to evaluate.
+
+    In float32 the two agree, and a server is spared the loading of a whole model.
+    """
+    exact = source.params.precision == "float32" and source.checkpoints[checkpoint].is_plain_adapter
+    return exact and source.engine == "server"

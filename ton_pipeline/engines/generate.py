@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ton_pipeline.models.prompter import Prompter
+from ton_pipeline.packed.sampling import Sample, extend
 from ton_pipeline.packed.sequences import Generation, Request
 
 
@@ -30,6 +31,19 @@ class Steering:
         return scores_BV
 
 
+class _Drawing:
+    """A logits processor that draws each row's token from its request's own seed, and leaves only that one possible."""
+
+    def __init__(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> None:
+        unsteered = [Request(request.prompt, request.seed, cutoff=request.cutoff) for request in requests]
+        self._samples = [Sample(request, temperature, max_tokens, frozenset()) for request in unsteered]
+
+    def __call__(self, ids_BT: Tensor, scores_BV: Tensor) -> Tensor:
+        extend([[sample] for sample in self._samples], scores_BV)
+        drawn_B1 = ids_BT.new_tensor([sample.ids[-1:] for sample in self._samples])
+        return torch.full_like(scores_BV, -torch.inf).scatter_(-1, drawn_B1, 0)
+
+
 class GenerateEngine:
     def __init__(self, model: Any, prompter: Prompter) -> None:
         self.model, self.prompter = model, prompter
@@ -39,20 +53,18 @@ class GenerateEngine:
         prompter, steering = self.prompter, Steering(requests)
         texts, images = [request.prompt.text for request in requests], [request.prompt.images for request in requests]
         inputs = prompter.inputs(texts, images, padding=True, return_tensors="pt").to(self.model.device)
-        sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
+        processors = [steering, _Drawing(requests, max_tokens, temperature)] if temperature else [steering]
         config = GenerationConfig(
             max_new_tokens=max_tokens,
-            do_sample=temperature > 0,
+            do_sample=False,
             eos_token_id=sorted(prompter.end_ids),
             pad_token_id=prompter.tokenizer.pad_token_id,
             suppress_tokens=prompter.never_sampled or None,
-            **sampling,
         )
         # `generate` fills every unset field from the model's own config, so that one is put aside.
         own_config, self.model.generation_config = self.model.generation_config, config
-        torch.manual_seed(requests[0].seed)
         try:
-            output_BT = self.model.generate(**inputs, generation_config=config, logits_processor=[steering])
+            output_BT = self.model.generate(**inputs, generation_config=config, logits_processor=processors)
         finally:
             self.model.generation_config = own_config
         generations = []

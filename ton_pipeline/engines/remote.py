@@ -1,13 +1,13 @@
-"""The base class of the vLLM engines. A group is one request, and a mode is forced through the prompt."""
+"""The base class of the vLLM engines. A mode is forced by adding its tokens to the prompt."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from ton_pipeline.errors import TonError
+from ton_pipeline.hashing import seed_of
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.packed.sequences import Generation, Ids, Prompt, Request
 
@@ -29,8 +29,9 @@ class Reply:
     """With the forced tokens."""
     prompt_log_probs: list[float]
     """Of the tokens after the prompt itself, where the call asked for them."""
-    choices: list[tuple[list[int], list[float]]]
-    """Each completion's tokens and their log-probabilities."""
+    ids: list[int]
+    """The tokens that were sampled."""
+    log_probs: list[float]
 
 
 class RemoteEngine:
@@ -62,19 +63,21 @@ class RemoteEngine:
         return generations
 
     def _generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
-        calls = []
-        for _, alike in groupby(requests, lambda r: (r.prompt, r.forced, r.banned) if temperature else object()):
-            first, *others = alike
-            room = 1 if first.score_only else max(1, max_tokens - len(first.forced))
-            sampling = self._sampling(first, room, temperature, ())
-            scored = {"prompt_logprobs": 0} if first.forced and not first.banned else {}
-            calls.append(Call(first.prompt, first.forced, sampling | scored | {"n": 1 + len(others)}))
-        generations = []
-        for call, reply in zip(calls, self._checked(calls), strict=True):
-            for tokens, log_probs in reply.choices:
-                ids = (*reply.prompt_ids[len(call.prompt.ids) :], *tokens)[:max_tokens]
-                truncated = not ids or ids[-1] not in self.prompter.end_ids
-                generations.append(Generation(ids, truncated, tuple(reply.prompt_log_probs), tuple(log_probs)))
+        """vLLM bypasses its prefix cache to score a prompt. So only skips and `score_only` are scored, once each."""
+        calls, scored_by = [], dict[tuple[Prompt, Ids], int]()
+        for index, request in enumerate(requests):
+            room = 1 if request.score_only else max(1, max_tokens - len(request.forced))
+            sampling = self._sampling(request, room, temperature, ())
+            wanted = request.forced and (request.score_only or request.forced == self.prompter.forcing.skip)
+            if wanted and scored_by.setdefault((request.prompt, request.forced), index) == index:
+                sampling["prompt_logprobs"] = 0
+            calls.append(Call(request.prompt, request.forced, sampling))
+        replies, generations = self._checked(calls), []
+        for index, (call, reply) in enumerate(zip(calls, replies, strict=True)):
+            ids = (*reply.prompt_ids[len(call.prompt.ids) :], *reply.ids)[:max_tokens]
+            truncated = not ids or ids[-1] not in self.prompter.end_ids
+            scored = replies[scored_by.get((call.prompt, call.forced), index)]
+            generations.append(Generation(ids, truncated, tuple(scored.prompt_log_probs), tuple(reply.log_probs)))
         return generations
 
     def _past_the_ban(self, requests: list[Request], temperature: float) -> list[Request]:
@@ -90,31 +93,35 @@ class RemoteEngine:
                 for i, tokens in refused.items()
             ]
             for index, reply in zip(list(refused), self._checked(calls), strict=True):
-                request, token = requests[index], reply.choices[0][0][0]
+                request, token = requests[index], reply.ids[0]
                 if token in refused[index]:
                     raise TonError("The engine ignores `logit_bias`, so it cannot force a thought. Use vLLM.")
                 if token in request.banned:
                     refused[index] += (token,)
                 else:
-                    steered[index] = replace(request, forced=(*request.forced, token))
+                    # With the same seed, the next token would be drawn with the same noise as this one.
+                    steered[index] = replace(request, forced=(*request.forced, token), seed=seed_of(request.seed))
                     del refused[index]
         return steered
 
     def _sampling(self, request: Request, max_tokens: int, temperature: float, refused: Ids) -> dict[str, Any]:
         return {
-            "n": 1,
             "seed": request.seed,
             "max_tokens": max_tokens,
             "temperature": temperature,
-            "top_p": 1.0,
-            "top_k": 0,
-            "min_p": 0.0,
+            "top_p": request.cutoff.top_p,
+            "top_k": request.cutoff.top_k,
+            "min_p": request.cutoff.min_p,
             "repetition_penalty": 1.0,
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
             "stop_token_ids": sorted(self.prompter.end_ids),
             "logit_bias": dict.fromkeys((*self.prompter.never_sampled, *refused), -100),
         }
+
+    def _unexpanded(self, call: Call) -> list[int]:
+        """The prompt and the forced tokens, with one placeholder for each image, which vLLM expands."""
+        return [*(self.prompter.encode(call.prompt.text) if call.prompt.images else call.prompt.ids), *call.forced]
 
     def _checked(self, calls: list[Call]) -> list[Reply]:
         replies = self._call(calls) if calls else []

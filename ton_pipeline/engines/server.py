@@ -1,11 +1,12 @@
 """The engine on a `vllm serve` of the experiment's model."""
 
 import contextlib
+import time
 import uuid
 from pathlib import Path
 from typing import Any
 
-from ton_pipeline.engines.client import Client, user_turn
+from ton_pipeline.engines.client import Client, image_urls, user_turn
 from ton_pipeline.engines.remote import Call, RemoteEngine, Reply
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest
@@ -14,6 +15,10 @@ from ton_pipeline.runtime.experiment.placement import Server
 
 FOR_ADAPTERS = "Adapters need `VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve --enable-lora`, on the same file system."
 FOR_WEIGHTS = "Full checkpoints need `VLLM_SERVER_DEV_MODE=1 vllm serve`, on the same file system."
+FOR_RELOADING = "The server needs free memory to load weights: give it `--gpu-memory-utilization 0.8`."
+FOR_IMAGES = "For images, a model that thinks and a conversation of several turns need `vllm serve --enable-scale-out`."
+RESET_WAIT = 1.0
+"""Seconds between two tries to empty the server's prefix cache."""
 
 
 class ServerEngine(RemoteEngine):
@@ -81,31 +86,67 @@ class ServerEngine(RemoteEngine):
 
     def _reload(self, folder: Path) -> None:
         call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        self.client.send("/collective_rpc", call, FOR_WEIGHTS)
-        for cache in ("prefix", "encoder", "mm"):
-            self.client.send(f"/reset_{cache}_cache", {})
+        self.client.send("/collective_rpc", call, f"{FOR_WEIGHTS} {FOR_RELOADING}")
+        self.client.send("/reset_encoder_cache", {})
+        self.client.send("/reset_mm_cache", {})
+        for _ in range(1 + self.client.server.retries):
+            if self.client.send("/reset_prefix_cache", {}).json()["success"]:
+                return
+            time.sleep(RESET_WAIT)
+        raise TonError(
+            f"{self.client.url} cannot empty its prefix cache while it answers other requests, and would reuse the "
+            "results of earlier weights. Give the run a server of its own, or set the stage's `engine: vllm`."
+        )
 
     def _call(self, calls: list[Call]) -> list[Reply]:
-        return self.client.map(lambda call: _reply(call, self.client.chat(self._body(call))), calls)
+        return self.client.map(self._ask, calls)
 
-    def _body(self, call: Call) -> dict[str, Any]:
+    def _ask(self, call: Call) -> Reply:
+        """Token ids say exactly what the model sees. With images, a server takes them only under a flag."""
+        if not call.prompt.images:
+            return self._ask_with_text_ids(call)
+        if self.prompter.native:  # its template would write the think block around any forced text
+            return self._ask_with_ids_and_images(call)
+        return self._ask_as_a_chat(call)
+
+    def _ask_with_text_ids(self, call: Call) -> Reply:
+        body = call.sampling | self._shared_fields() | {"prompt": self._unexpanded(call), "logprobs": 0}
+        choice = self.client.complete("completions", body)["choices"][0]
+        return Reply(*_prompt(call, choice), choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+    def _ask_with_ids_and_images(self, call: Call) -> Reply:
+        body = self._shared_fields() | {
+            "token_ids": self._unexpanded(call),
+            "content_parts": [{"type": "image_url", "url": url} for url in image_urls(call.prompt)],
+            "sampling_params": call.sampling | {"logprobs": 0},
+        }
+        return _reply(call, self.client.complete("/inference/v1/generate", body, FOR_IMAGES))
+
+    def _ask_as_a_chat(self, call: Call) -> Reply:
         begun = [{"role": "assistant", "content": self.prompter.decode(call.forced).lstrip()}] if call.forced else []
-        return call.sampling | {
-            "model": self._adapter or self._base,
+        chat = {
             "messages": [*self.prompter.system_turns, user_turn(call.prompt), *begun],
             "continue_final_message": bool(begun),
             "add_generation_prompt": not begun,
             "chat_template_kwargs": {"add_instruction": False},  # for a base model that is an export
             "logprobs": True,
-            "return_token_ids": True,
         }
+        return _reply(call, self.client.chat(call.sampling | self._shared_fields() | chat))
+
+    def _shared_fields(self) -> dict[str, Any]:
+        return {"model": self._adapter or self._base, "return_token_ids": True}
 
 
 def _reply(call: Call, reply: dict[str, Any]) -> Reply:
-    if not (ids := reply.get("prompt_token_ids")):
+    prompt, choice = _prompt(call, reply), reply["choices"][0]
+    return Reply(*prompt, choice["token_ids"], [token["logprob"] for token in choice["logprobs"]["content"]])
+
+
+def _prompt(call: Call, fields: dict[str, Any]) -> tuple[list[int], list[float]]:
+    """The prompt's ids as the server made them, and the log-probabilities of the forced ones, if it was asked."""
+    if not (ids := fields.get("prompt_token_ids")):
         raise TonError(
             "The server returned no token ids, as vLLM would. Others can write thoughts: set `thoughts.teacher`."
         )
-    scored = list(zip(ids, reply.get("prompt_logprobs") or [], strict=False))[len(call.prompt.ids) :]
-    choices = [(c["token_ids"], [token["logprob"] for token in c["logprobs"]["content"]]) for c in reply["choices"]]
-    return Reply(ids, [candidates[str(token)]["logprob"] for token, candidates in scored], choices)
+    scored = list(zip(ids, fields.get("prompt_logprobs") or [], strict=False))[len(call.prompt.ids) :]
+    return ids, [candidates[str(token)]["logprob"] for token, candidates in scored]

@@ -6,11 +6,12 @@ import os
 from collections.abc import Mapping
 from itertools import accumulate
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
-_TYPES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+_TYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64", torch.int32: "I32", torch.bool: "BOOL"}
 
 
 class SharedWeights:
@@ -21,6 +22,7 @@ class SharedWeights:
     """
 
     def __init__(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
+        """Only the names, shapes and types of `weights` are used."""
         names = sorted(weights, key=lambda name: -weights[name].itemsize)  # so that every tensor is aligned
         ends = list(accumulate(weights[name].numel() * weights[name].itemsize for name in names))
         spans = dict(zip(names, zip([0, *ends], ends, strict=False), strict=True))
@@ -30,17 +32,23 @@ class SharedWeights:
         }
         header = json.dumps(index).encode()
         header += b" " * (-len(header) % 8)
-        self._file = os.fdopen(os.memfd_create("weights"), "r+b", buffering=0)
+        self.folder, self._file = folder, _empty_file(folder / "model.safetensors")
         self._file.write(len(header).to_bytes(8, "little") + header)
         self._file.truncate(8 + len(header) + ends[-1])
         data = torch.frombuffer(mmap.mmap(self._file.fileno(), 0), dtype=torch.uint8, offset=8 + len(header))
         self.places = {name: data[slice(*spans[name])].view(w.dtype).view(w.shape) for name, w in weights.items()}
         """What is copied into one of these is what the reader finds."""
-        self.folder = folder
-        folder.mkdir(parents=True, exist_ok=True)
-        (link := folder / "model.safetensors").unlink(missing_ok=True)
-        link.symlink_to(f"/proc/{os.getpid()}/fd/{self._file.fileno()}")
 
     def close(self) -> None:
         self.places.clear()
         self._file.close()
+
+
+def _empty_file(path: Path) -> BinaryIO:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    if not hasattr(os, "memfd_create"):  # only Linux has files in memory
+        return path.open("w+b", buffering=0)
+    descriptor = os.memfd_create("weights")
+    path.symlink_to(f"/proc/{os.getpid()}/fd/{descriptor}")
+    return os.fdopen(descriptor, "r+b", buffering=0)

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ton_pipeline import machine
 from ton_pipeline.engines.remote import Call, RemoteEngine, Reply
 from ton_pipeline.errors import TonError
 from ton_pipeline.models.loading import is_adapter
@@ -18,12 +19,17 @@ from ton_pipeline.models.prompter import Prompter
 _TRAINERS = re.compile(r"(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
 
 
+def vllm_environment(gpus: list[str] | None = None) -> dict[str, str]:
+    """The variables of a process that runs vLLM, which keep it on loopback. `gpus` narrows the visible ones."""
+    inherited = {name: value for name, value in os.environ.items() if not _TRAINERS.fullmatch(name)}
+    narrowed = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
+    return {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"} | inherited | machine.NO_TELEMETRY | narrowed
+
+
 class VllmEngine(RemoteEngine):
     def __init__(self, prompter: Prompter, python: str | None, options: dict[str, Any], gpus: list[str] | None) -> None:
-        """`options` are those of `vllm.LLM`. `gpus` narrows the visible ones."""
+        """`options` are those of `vllm.LLM`."""
         super().__init__(prompter)
-        environment = {name: value for name, value in os.environ.items() if not _TRAINERS.fullmatch(name)}
-        environment |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
         replies, write_end = os.pipe()  # vLLM logs to standard output
         self._replies = os.fdopen(replies, encoding="utf-8")
         self._process = subprocess.Popen(
@@ -31,16 +37,13 @@ class VllmEngine(RemoteEngine):
             stdin=subprocess.PIPE,
             pass_fds=[write_end],
             text=True,
-            env={"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", **environment},
+            env=vllm_environment(gpus),
         )
         os.close(write_end)
         self._ask("start", options=options)
 
     def use(self, checkpoint: Path) -> None:
         self._ask("use", folder=str(checkpoint), adapter=is_adapter(checkpoint))
-
-    def drop_adapter(self) -> None:
-        self._ask("drop_adapter")
 
     def sleep(self) -> None:
         self._ask("sleep")
@@ -59,7 +62,7 @@ class VllmEngine(RemoteEngine):
     def _call(self, calls: list[Call]) -> list[Reply]:
         messages = [
             {
-                "ids": [*self.prompter.encode(call.prompt.text), *call.forced],
+                "ids": self._unexpanded(call),
                 "images": list(map(str, call.prompt.images)),
                 "scored_from": len(call.prompt.ids),
                 "sampling": call.sampling,

@@ -29,19 +29,16 @@ class _Engine:
 
         if adapter:
             number = next(self.numbers)  # vLLM would serve a known number from its cache
-            self.adapter = LoRARequest(f"step-{number}", number, folder)
+            self.adapter = LoRARequest(f"step-{number}", number, folder)  # the prefix cache goes by this name
         else:
             self.llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
             self.forget()
-        self.llm.reset_prefix_cache()
-
-    def drop_adapter(self) -> None:
-        self.adapter = None
 
     def forget(self) -> None:
         self.llm.llm_engine.reset_encoder_cache()
         self.llm.reset_mm_cache()
-        self.llm.reset_prefix_cache()
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError("it could not empty its prefix cache, which holds the results of earlier weights")
 
     def sleep(self) -> None:
         if self.sleeps:
@@ -73,11 +70,12 @@ def _reply(output: Any, start: int) -> dict[str, Any]:
     def chosen(tokens: list[int], candidates: list[dict[int, Any]]) -> list[float]:
         return [each[token].logprob for token, each in zip(tokens, candidates, strict=True)]
 
-    ids = output.prompt_token_ids
+    ids, (completion,) = output.prompt_token_ids, output.outputs
     return {
         "prompt_ids": ids,
         "prompt_log_probs": chosen(ids[start:], output.prompt_logprobs[start:]) if output.prompt_logprobs else [],
-        "choices": [(list(each.token_ids), chosen(each.token_ids, each.logprobs)) for each in output.outputs],
+        "ids": list(completion.token_ids),
+        "log_probs": chosen(completion.token_ids, completion.logprobs),
     }
 
 

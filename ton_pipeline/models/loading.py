@@ -21,6 +21,7 @@ from ton_pipeline.models.feature_cache import FeatureCache
 from ton_pipeline.models.plain import PlainModel
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.models.thinking import PROCESSOR_FILES
+from ton_pipeline.models.vllm_support import vllm_obstacle
 from ton_pipeline.packed.model import PackedModel
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.params import THINK_BLOCK, ModelParams
@@ -103,9 +104,9 @@ class Checkpoint:
     """It was trained in the model's own think block. If not, it writes TON's tags, whatever its template has."""
 
     @property
-    def needs_merging(self) -> bool:
-        """It is an adapter that vLLM would apply only in part, or to other weights."""
-        return is_adapter(self.folder) and (self.rounded or self.own_tower or self.has_token_rows)
+    def is_plain_adapter(self) -> bool:
+        """It adapts only the language model's linear layers, as the base model has them."""
+        return is_adapter(self.folder) and not (self.rounded or self.own_tower or self.has_token_rows)
 
     @property
     def has_token_rows(self) -> bool:
@@ -157,27 +158,19 @@ class ModelSource:
     @functools.cached_property
     def engine(self) -> str | None:
         """The engine that the parameters ask for, unless that cannot run this model."""
-        asked, family = self.params.engine, self.prompter.family
-        if asked == "server" and self.prompter.native:
-            raise TonError(
-                "A server writes this model's think block itself, so no mode can be forced there. "
-                "Set the stage's `engine` to `vllm` or `transformers`."
-            )
+        asked = self.params.engine
         if asked == "server" and any(each.has_token_rows for each in self.checkpoints.values()):
             self.warn(
                 "A server cannot load an adapter's think tokens. This stage falls back to the transformers engine."
             )
             return "transformers"
-        if (
-            asked == "transformers"
-            or not family
-            or family.suits_vllm(self.prompter.config, self.params.image.max_pixels)
-        ):
+        if asked not in ("vllm", "server"):
             return asked
-        message = "vLLM takes this model's images at their full size only, and `image.max_pixels` is lower."
+        if not (obstacle := vllm_obstacle(self.prompter, self.params.precision, self.params.image.max_pixels)):
+            return asked
         if asked == "server":
-            raise TonError(f"{message} Raise it, or set the stage's `engine: transformers`.")
-        self.warn(f"{message} This stage falls back to the transformers engine.")
+            raise TonError(f"{obstacle} Change that, or set the stage's `engine: transformers`.")
+        self.warn(f"{obstacle} This stage falls back to the transformers engine.")
         return "transformers"
 
     @property
@@ -194,13 +187,15 @@ class ModelSource:
     def saved(self, checkpoint: str) -> Path:
         return self.folder if checkpoint == "base" else self.checkpoints[checkpoint].folder
 
-    def load(self, checkpoint: str = "base", *, trainable: bool = False, in_four_bits: bool = False) -> Any:
+    def load(
+        self, checkpoint: str = "base", *, trainable: bool = False, in_four_bits: bool = False, on_cpu: bool = False
+    ) -> Any:
         """The transformers model. An adapter comes merged, unless it is to be trained further."""
-        model = self.beneath_adapter(checkpoint, in_four_bits=in_four_bits)
+        model = self.beneath_adapter(checkpoint, in_four_bits=in_four_bits, on_cpu=on_cpu)
         if is_adapter(saved := self.saved(checkpoint)):
             from peft import PeftModel
 
-            model = PeftModel.from_pretrained(model, saved, is_trainable=trainable)
+            model = PeftModel.from_pretrained(model, saved, is_trainable=trainable, torch_device=model.device.type)
             model = model if trainable else model.merge_and_unload()
         return model
 
@@ -223,7 +218,7 @@ class ModelSource:
             four_bit.quantize(model.get_decoder(), device())
         elif checkpoint != "base" and self.checkpoints[checkpoint].rounded:
             four_bit.round_weights(model.get_decoder(), device())
-        model = model if on_cpu else model.to(device())
+        model = model.to("cpu" if on_cpu else device())
         token_rows.load(model, saved)
         return model
 

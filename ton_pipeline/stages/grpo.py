@@ -17,7 +17,7 @@ from ton_pipeline.stages.checks import WELL_FORMED, ModelCheck, well_formed
 from ton_pipeline.stages.dataset import kinds_of
 from ton_pipeline.stages.inputs import scorer_of, training_run_of
 from ton_pipeline.stages.keys import PipelineKeys, Scoring
-from ton_pipeline.stages.params import TRIAL_STEPS, TrainingParams, check_batch, training_fields
+from ton_pipeline.stages.params import TRIAL_STEPS, TrainingParams, check_batch, engine_for_sampling, training_fields
 from ton_pipeline.stages.skip_sft import model_after_sft
 from ton_pipeline.training.grpo.settings import Grpo
 from ton_pipeline.training.tables import ROLLOUTS, STEPS, TIMINGS, VALIDATIONS
@@ -57,12 +57,11 @@ class GrpoStage(Stage[GrpoParams]):
             choice_follows=follows,
             validation=keys.validation,
         )
-        fast_only = "grpo.engine" if grpo.engine in ("vllm", "server") else None
         return Planned(
             params,
             {"dataset": scope.nodes["dataset"], "sft": model_after_sft(scope)},
             [params.prompt.template, *kinds_of(scope), *grpo.rewards],
-            check=ModelCheck.of_training(scope, grpo.max_tokens, fast_only),
+            check=ModelCheck.of_training(scope, grpo.max_tokens),
         )
 
     def run(self, job: Job[GrpoParams]) -> Metrics:
@@ -108,12 +107,15 @@ class GrpoStage(Stage[GrpoParams]):
 
 
 def _engine(scope: Scope, grpo: Grpo) -> str:
-    """vLLM can follow neither weights of 4 bits nor an adapter on the vision tower."""
+    """The trainer samples its own rollouts where vLLM cannot."""
     tuning = scope.keys(PipelineKeys).tuning
-    if not tuning.bits and not (tuning.vision and tuning.method == "lora"):
-        return str(scope.engine("grpo", grpo.engine))
+    if tuning.bits:
+        cause = "`tuning.bits: 4`"
+    elif tuning.vision and tuning.method == "lora":
+        cause = "LoRA on the vision tower"
+    else:
+        return engine_for_sampling(scope, "grpo", grpo.engine, grpo.temperature)
     if grpo.engine in ("vllm", "server"):
-        cause = "`tuning.bits: 4`" if tuning.bits else "LoRA on the vision tower"
         raise TonError(f"grpo.engine: with {cause} the trainer samples its own rollouts. Remove it.")
     return "transformers"
 

@@ -1,4 +1,4 @@
-"""The parameters of the stages that train."""
+"""The parameters of the stages that train or sample."""
 
 from ton_pipeline.errors import TonError
 from ton_pipeline.runtime.experiment.placement import Placement
@@ -10,6 +10,8 @@ from ton_pipeline.stages.keys import PipelineKeys
 from ton_pipeline.training.settings import Tuning, Validation
 
 TRIAL_STEPS = 3
+VLLM_TEMPERATURES = 0.01, 2
+"""The range in which vLLM samples. It refuses a higher temperature, and raises a lower one that is not 0."""
 
 
 class TrainingParams(PromptedParams):
@@ -34,6 +36,19 @@ def training_fields(scope: Scope) -> TrainingFields:
     if scope.keys(Placement).execution.strategy == "fsdp" and tuning.method == "lora":
         raise TonError("`execution.strategy: fsdp` is for `tuning.method: full`. LoRA has little to shard.")
     return {**scope.model(), "prompt": scope.settings.prompt, "tuning": tuning, "seed": scope.seed}
+
+
+def engine_for_sampling(scope: Scope, section: str, written: str, temperature: float) -> str:
+    """The engine of a section that has a temperature. `auto` means vLLM only where vLLM takes that."""
+    lowest, highest = VLLM_TEMPERATURES
+    if temperature == 0 or lowest <= temperature <= highest:
+        return str(scope.engine(section, written))
+    if written in ("vllm", "server"):
+        raise TonError(
+            f"{section}.temperature is {temperature:g}, and vLLM samples at {lowest} to {highest} only. "
+            f"Change it, or set `{section}.engine: transformers`."
+        )
+    return "transformers"
 
 
 def check_batch(key: str, size: int, placement: Placement) -> None:

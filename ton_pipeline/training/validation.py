@@ -22,13 +22,14 @@ def validation_tasks(run: TrainingRun, max_tokens: int) -> list[Task]:
     """The rows to validate on: the same for every arm and seed, and none where the experiment asks for none."""
     if not run.validation:
         return []
-    prompter, examples = run.source.prompter, [each for each in run.examples if each.split == "validation"]
+    prompter = run.source.prompter
+    examples = [each for each in run.examples if each.split == "validation" and each.answer]
     sample = sorted(examples, key=lambda each: each.example_id)[: run.validation.examples]
     tasks = [Task(each, prompter.prompt(each, run.wording)) for each in sorted(sample, key=lambda each: each.images)]
     if not (tasks := [task for task in tasks if len(task.prompt.ids) + max_tokens <= prompter.context]):
         run.warn(
-            "The split `validation` has no rows that fit the model, so this stage is not validated and keeps its last "
-            "step. Set `dataset.fractions.validation` to make that split from the training rows."
+            "The split `validation` has no rows with a gold that fit the model, so this stage is not validated and "
+            "keeps its last step. Set `dataset.fractions.validation` to make that split from the training rows."
         )
     return tasks
 

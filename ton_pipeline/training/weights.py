@@ -63,9 +63,11 @@ def is_sharded(model: Any) -> bool:
 
 
 def whole_weights(model: Any) -> dict[str, torch.Tensor]:
+    """All that a checkpoint holds: the parameters, with tied ones once, and the persistent buffers."""
     if is_sharded(model):
         model.reshard()
-    return dict(model.named_parameters())
+    stored = model.state_dict().keys()
+    return dict(model.named_parameters()) | {name: buffer for name, buffer in model.named_buffers() if name in stored}
 
 
 def save_weights(model: Any, folder: Path) -> None:

@@ -14,12 +14,14 @@ from ton_pipeline.engines.factory import RequestLimits, vllm_engine
 from ton_pipeline.engines.server import ServerEngine
 from ton_pipeline.engines.shared_weights import SharedWeights
 from ton_pipeline.engines.vllm_offline import VllmEngine
+from ton_pipeline.models.vllm_support import vllm_takes_adapters
 from ton_pipeline.packed.model import PackedModel
 from ton_pipeline.packed.sequences import Engine, Generation, Prompt, Request
 from ton_pipeline.training import ranks
+from ton_pipeline.training.grpo import sharing
 from ton_pipeline.training.own_engine import own_engine
 from ton_pipeline.training.run import TrainingRun, gpu_bytes
-from ton_pipeline.training.weights import save_weights, whole_weights
+from ton_pipeline.training.weights import save_weights
 
 CPU_SHARE = 0.3
 """vLLM's share of main memory, beside a trainer."""
@@ -30,33 +32,37 @@ def rollout_engine(
     run: TrainingRun, model: Any, packed: PackedModel | None, prompts: list[Prompt], max_tokens: int
 ) -> Iterator[Engine]:
     source, start, tuning = run.source, run.start, run.tuning
-    if source.engine == "transformers" or not packed:
+    if source.engine == "transformers":
         yield own_engine(run, model, packed)
         return
     span = ranks.count() if source.engine == "server" else run.placement.vllm.tensor_parallel
     own = ranks.gather(_own_gpu())[ranks.own() : ranks.own() + span]
     engine: ServerEngine | VllmEngine | None = None
     folder = run.project.cache / "sampling" / run.key
-    # A server may be on another machine, and an adapter is small.
-    in_memory = source.engine == "vllm" and tuning.method == "full" and hasattr(os, "memfd_create")
+    takes_adapters = source.engine == "server" or vllm_takes_adapters(source.prompter, source.params.precision)
+    as_adapter = tuning.method == "lora" and takes_adapters
+    in_memory = source.engine == "vllm" and not as_adapter  # a server may be on another machine
     shared: SharedWeights | None = None
     weights, stack = source.folder, ExitStack()
     try:
         if ranks.own() % span == 0 and source.engine == "server":
             engine = ServerEngine(run.placement.server, source)
         elif ranks.own() % span == 0:
-            rank, gpus = tuning.rank if tuning.method == "lora" else 0, [gpu for gpu in own if gpu]
+            rank, gpus = tuning.rank if as_adapter else 0, [gpu for gpu in own if gpu]
             card, limits = gpu_bytes(), RequestLimits.of(prompts, max_tokens)
             share = run.gpu_sizing(prompts, 0).vllm_share(card) if card else CPU_SHARE
-            if start != "base" and source.checkpoints[start].has_token_rows:
+            if as_adapter and start != "base" and source.checkpoints[start].has_token_rows:
                 weights = stack.enter_context(source.copy_of(source.beneath_adapter(start, on_cpu=True)))
             engine = vllm_engine(
                 source, run.placement.vllm, weights, limits, rank, share_beside_trainer=share, gpus=gpus
             )
             engine.sleep()
-            shared = SharedWeights(folder / str(ranks.own()), whole_weights(model)) if in_memory else None
+            shared = sharing.room_for(model, folder / str(ranks.own())) if in_memory else None
         ranks.gather(None)  # no rank takes more of its card while an engine is measuring what is free there
-        send = functools.partial(_share, model, shared) if in_memory else functools.partial(save_weights, model, folder)
+        if in_memory:
+            send = functools.partial(sharing.share, model, shared)
+        else:
+            send = functools.partial(save_weights, model, folder)
         yield _OnVllm(send, engine, span, shared.folder if shared else folder)
     finally:
         if engine:
@@ -65,14 +71,6 @@ def rollout_engine(
             shared.close()
         stack.close()
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _share(model: Any, shared: SharedWeights | None) -> None:
-    """Every rank takes part, and those that have an engine keep the weights."""
-    for name, weight in whole_weights(model).items():
-        gathered = ranks.whole(weight)
-        if shared:
-            shared.places[name].copy_(gathered)
 
 
 def _own_gpu() -> str | None:

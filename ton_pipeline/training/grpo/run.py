@@ -56,7 +56,7 @@ def train_grpo(
     ) as engine:
         if held_out:
             # Each call to vLLM sends it the weights, so it gets only one.
-            batch = size if source.engine == "transformers" or not packed else len(held_out)
+            batch = size if source.engine == "transformers" else len(held_out)
             shares = {"think": 0.5, "skip": 0.5} if both_modes else {"auto": 1.0}
             validator = Validator(
                 checkpoints, engine, held_out, rewards.reward, shares, settings.max_tokens, batch, from_the_start=True
@@ -72,7 +72,7 @@ def train_grpo(
         **_metrics(kept_steps, run.warn, should_choose=not both_modes and not is_control),
         "steps": settings.steps,
         **validated,
-        "engine": source.engine if prompter.family else "transformers",
+        "engine": source.engine,
         **source.block_metric,
     }
 

@@ -1,0 +1,102 @@
+"""For every family and tuning method: a step of training, saving, loading, and the handing of the weights to vLLM."""
+
+import json
+import shutil
+import subprocess
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.engines.tiny_experts import tiny_experts
+from tests.engines.vllm_here import PYTHON, needs_vllm
+from tests.helpers import artifact, example, made_once, model_source, run, tiny_experiment, write_experiment
+from tests.tiny_models import FAMILIES, NEWER_FAMILIES, TEXT_FAMILIES
+from ton_pipeline.answers.prompts import think_prompt
+from ton_pipeline.engines.vllm_offline import vllm_environment
+from ton_pipeline.models.loading import Checkpoint
+from ton_pipeline.project import Project
+from ton_pipeline.training.grpo import sharing
+from ton_pipeline.training.settings import Tuning
+from ton_pipeline.training.weights import save_weights, trainable_model
+
+CASES = [
+    (family, method)
+    for family in (*FAMILIES, *TEXT_FAMILIES, *NEWER_FAMILIES, "llava", "experts")
+    for method in ("lora", "full")
+]
+
+
+@pytest.fixture
+def trained(shared, tiny):
+    """A function from a case to its base model, and a folder with what a step of training leaves.
+
+    `checkpoint` is what a stage stores, `saved` what transformers writes once it is loaded, and `sent` what vLLM gets.
+    """
+
+    def train(base, method, folder):
+        source = model_source(Project(folder), base)
+        folder.mkdir()
+        prompt = source.prompter.prompt(example(folder, 0, images=int(source.prompter.sees)), think_prompt)
+        rows = [(prompt, source.prompter.target("It is 3."))]
+        model = trainable_model(source, "base", Tuning(method=method), 0)
+        runnable = source.runnable(model)
+        (before := runnable.log_probs(model, rows)[0].sum()).neg().backward()
+        torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 1e-3).step()
+        save_weights(model, folder / "checkpoint")
+        with closing(sharing.room_for(model, folder / "memory")) as memory:
+            sharing.share(model, memory)
+            shutil.copytree(memory.folder, folder / "sent")
+        source.checkpoints["step"] = Checkpoint(folder / "checkpoint", None, own_tower=False)
+        loaded = source.load("step")
+        loaded.save_pretrained(folder / "saved")
+        after = [source.runnable(each).log_probs(each, rows)[0].sum().item() for each in (model, loaded)]
+        (folder / "log_probs.json").write_text(json.dumps([before.item(), *after]))
+
+    def of(family, method):
+        base = tiny_experts(shared, tiny) if family == "experts" else tiny(family)
+        return base, made_once(shared / f"trained-{family}-{method}", lambda folder: train(base, method, folder))
+
+    return of
+
+
+@pytest.mark.parametrize(("family", "method"), CASES)
+def test_a_trained_model_loads_as_it_was_and_is_sent_as_it_is_saved(trained, family, method):
+    base, folder = trained(family, method)
+    before, after, loaded = json.loads((folder / "log_probs.json").read_text())
+    assert after > before + 0.1
+    assert loaded == pytest.approx(after, abs=2e-3)
+    published, saved, sent = (
+        load_file(each / "model.safetensors") for each in (base, folder / "saved", folder / "sent")
+    )
+    assert sent.keys() == saved.keys() == published.keys()
+    torch.testing.assert_close(sent, saved)
+
+
+def test_a_fully_tuned_gemma_4_keeps_its_buffers_through_sft_and_grpo(project, tiny):
+    base = shutil.copytree(tiny("gemma4"), project.root / "model")
+    model = model_source(project, base).load()
+    model.get_decoder().layers[0].layer_scalar.fill_(0.5)
+    model.save_pretrained(base)
+    write_experiment(project, tiny_experiment(project, base, tuning={"method": "full"}))
+    run(project, stages=["dataset", "thoughts", "corpus", "sft", "grpo"])
+    weights = load_file(artifact(project, "grpo").folder / "model/model.safetensors")
+    assert weights["model.language_model.layers.0.layer_scalar"] == 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+@needs_vllm
+def test_vllms_loader_takes_every_weight(trained, tmp_path):
+    cases = {}
+    for family, method in CASES:
+        base, folder = trained(family, method)
+        as_adapter = method == "lora" and family not in ("llava", "experts")
+        adapter = list(load_file(folder / "checkpoint/adapter_model.safetensors")) if as_adapter else []
+        folders = {"base": str(base), "saved": str(folder / "saved"), "sent": str(folder / "sent")}
+        cases[f"{family} {method}"] = folders | {"adapter": adapter}
+    (file := tmp_path / "cases.json").write_text(json.dumps(cases))
+    subprocess.run([PYTHON, "-P", Path(__file__).with_name("vllm_loader.py"), file], env=vllm_environment(), check=True)
+    assert json.loads(file.read_text()) == {name: [] for name in cases}
