@@ -10,12 +10,19 @@ from pathlib import Path
 
 import yaml
 
-from tests.helpers import write_experiment
+from tests.helpers import nodes, write_experiment
+from ton_pipeline.runtime.materialize import materialize
 
 
 def unpack(name, project):
     with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz")) as archive:
         archive.extractall(project.root, filter="data")
+    return project
+
+
+def read_again(project):
+    """Makes the dataset, which an upgrade may have made stale. Only then does it show which models still hold."""
+    materialize(project, nodes(project)[0], lambda event: None)
     return project
 
 

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 from filelock import FileLock
 
-from tests.helpers import artifact, ingest, nodes, not_fresh, save_pictures, states, write_csv, write_experiment
-from tests.release.stored import edit_experiment, files_under, unpack
+from tests.helpers import artifact, ingest, nodes, save_pictures, write_csv, write_experiment
+from tests.release.stored import edit_experiment, files_under, read_again, unpack
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest
 from ton_pipeline.project import Project
@@ -81,23 +81,23 @@ def test_it_keeps_every_model_and_row_and_the_model_in_use_gets_the_key(old):
 
     before, scores = data(old), pq.read_table(next(old.store.glob("scores/*/scores.parquet")))
     outputs = len(list(old.store.glob("*/*/manifest.json")))
-    assert all(status.state != "stale" for status in states(old).values())
+    (scored,) = Store(old.store).outputs_of("scores")
     assert {stage for stage, _ in before - data(old)} <= {"scores"}
-    assert pq.read_table(artifact(old, "scores").folder / "scores.parquet", columns=scores.column_names) == scores
+    assert pq.read_table(scored.folder / "scores.parquet", columns=scores.column_names) == scores
 
     stages = [folder.name for folder in old.store.glob("*/")]
     stored = {each.key: each for stage in stages for each in Store(old.store).outputs_of(stage)}
     assert len(stored) == outputs and all(each.folder.name == key for key, each in stored.items())
     parents = [parent for each in stored.values() for parent in each.parents.values()]
     assert all(stored[parent["key"]].content == parent["content"] for parent in parents)
-    assert artifact(old, "sft").parameters["sft"]["examples_per_pass"] == 2
+    assert artifact(read_again(old), "sft").parameters["sft"]["examples_per_pass"] == 2
     assert read_json(old.end_state(artifact(old, "sft").key)) == SFT_IN_USE
     assert read_json(old.store / "format.json") == 2
 
 
 def test_a_list_of_owners_follows_the_new_keys(old):
     write_owners(old, read_owners(old))
-    sft, grpo = artifact(old, "sft"), artifact(old, "grpo")
+    sft, grpo = artifact(read_again(old), "sft"), artifact(old, "grpo")
     (owner,) = read_owners(old)[grpo.key]
     assert owner.asset == "exp/ton/grpo" and sft.key in owner.ancestors
 
@@ -166,7 +166,7 @@ def test_scores_without_parsed_answers_gain_them(old):
     file, manifest = folder / "scores.parquet", read_json(folder / "manifest.json")
     pq.write_table(pa.Table.from_pylist(records), file)
     write_json(folder / "manifest.json", manifest | {"files": {file.name: file.stat().st_size}})
-    scores = artifact(old, "scores")
+    (scores,) = Store(old.store).outputs_of("scores")
     assert pq.read_table(file)["predicted_answer"].to_pylist() == ["4", None]
     assert scores.content == manifest["content"]
 
@@ -191,6 +191,5 @@ def test_numbers_stay_text_only_where_they_were_stored_before_kinds_were_inferre
     write_json(project.store / "format.json", 1)
 
     write_experiment(project, {"model": "a/b", "dataset": {"path": "t.csv"}})
-    assert ("dataset" in not_fresh(project)) == inferred_then
     assert ingest(project, path="t.csv")[0][0].kind == kind
     assert ingest(project, path="t.csv", kind="auto")[0][0].kind == "number"

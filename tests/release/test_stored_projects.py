@@ -6,7 +6,7 @@ import pytest
 
 import ton_pipeline
 from tests.helpers import nodes, run, sql, states, ton, write_experiment
-from tests.release.stored import edit_experiment, files_under, read_experiment, unpack
+from tests.release.stored import edit_experiment, files_under, read_again, read_experiment, unpack
 from tests.serving.exports import bare_asker, with_the_card
 from ton_pipeline import machine
 from ton_pipeline.cli.export import export_arm, show_report
@@ -19,12 +19,13 @@ from ton_pipeline.runtime.store.files import read_json, write_json
 from ton_pipeline.serving.servers import server_for
 
 WITH_EXPORTS = ["format-1", "project-38717cb"]
-# An arm with a price is trained in another way now. Nothing else may be stale.
+TRAINING = ("thoughts", "corpus", "sft", "grpo")
+# An arm with a price is trained in another way now. No other training may be stale.
 STALE = {
     "project-54aacca": set(),
-    "format-1": {f"exp/ton/{stage}" for stage in ("corpus", "sft", "grpo", "predictions", "scores")},
+    "format-1": {f"exp/ton/{stage}" for stage in ("corpus", "sft", "grpo")},
     # Its corpus and its SFT are now those of `always-think`, which are stored.
-    "project-38717cb": {f"exp/routed/{stage}" for stage in ("grpo", "gains", "choice", "predictions", "scores")},
+    "project-38717cb": {"exp/routed/grpo"},
 }
 NOT_OUTPUTS = ("verdicts", "experiments", "out_of_date", "artifacts")
 
@@ -34,10 +35,11 @@ def stored_assets(project):
     return {file.relative_to(history).with_suffix("").as_posix() for file in history.rglob("*.json")} - {"exp/report"}
 
 
-def stored_and_not_fresh(project):
+def stored_and_not_fresh(project, stages):
     """Assets that are new in this version, such as a default baseline's, are missing and do not count."""
     found = states(project)
-    return {asset for asset in stored_assets(project) if found[asset].state != "fresh"}
+    assets = (asset for asset in stored_assets(project) if asset.rpartition("/")[2] in stages)
+    return {asset for asset in assets if found[asset].state != "fresh"}
 
 
 def evaluated(project):
@@ -47,9 +49,11 @@ def evaluated(project):
 
 
 @pytest.mark.parametrize("name", STALE)
-def test_only_priced_arms_are_stale(project, name):
-    assert stored_and_not_fresh(unpack(name, project)) == STALE[name]
-    assert {asset for asset, status in states(project).items() if status.state == "stale"} == STALE[name]
+def test_all_scores_are_stale_and_only_priced_arms_are_trained_again(project, name):
+    assert stored_and_not_fresh(read_again(unpack(name, project)), TRAINING) == STALE[name]
+    scores = [status for asset, status in states(project).items() if asset.endswith("/scores")]
+    reasons = [status.reason for status in scores if status.asset in stored_assets(project)]
+    assert reasons and all("the scorer changed" in reason for reason in reasons)
 
 
 @pytest.mark.parametrize("name", STALE)
@@ -64,14 +68,12 @@ def test_a_rebuilt_warehouse_has_every_row(project, name):
         columns = ", ".join(f'"{column}"' for column in old.columns)
         kept = sql(project, f"select {columns} from history.{table}")
         assert [row for row in old.rows if row not in kept] == [], table
-        if not STALE[name]:
-            current = sql(project, f"select {columns} from {table} where experiment = 'exp'")
-            assert [row for row in old.rows if row not in current] == [], table
+    assert sql(project, "select count(*) from predictions") == [(0,)]
 
 
 def test_without_skip_sft_an_arm_with_a_choice_keeps_its_training(project):
     edit_experiment(unpack("project-38717cb", project), skip_sft=None)
-    assert stored_and_not_fresh(project) == {f"exp/routed/{s}" for s in ("gains", "choice", "predictions", "scores")}
+    assert stored_and_not_fresh(read_again(project), TRAINING) == set()
 
 
 def test_a_stored_arm_is_reported_exported_and_evaluated_as_it_was(project):
@@ -79,7 +81,7 @@ def test_a_stored_arm_is_reported_exported_and_evaluated_as_it_was(project):
     before = evaluated(project)
     arms = {arm: keys for arm, keys in experiment["arms"].items() if arm != "routed"}
     edit_experiment(project, arms=arms)
-    assert run(project) == []
+    assert not [asset for asset in run(project) if asset.endswith(TRAINING)]
     project.report("exp").unlink()
     show_report(project, "exp")
     assert "always-think" in project.report("exp").read_text()
@@ -136,8 +138,8 @@ def test_a_newer_export_is_refused_by_name(project):
 
 def test_the_oldest_project_runs_without_training_and_keeps_its_groups(project):
     assets = stored_assets(unpack("project-54aacca", project))
-    computed = [materialize(project, node, print)[1] for node in nodes(project) if node.asset in assets]
-    assert computed == [False] * 7
+    trained = [node for node in nodes(read_again(project)) if node.asset in assets and node.stage.name in TRAINING]
+    assert [materialize(project, node, print)[1] for node in trained] == [False] * 4
     publish(project)
     assert sql(project, "select count(distinct group_id) from example_groups") == [(6,)]
 
@@ -147,6 +149,7 @@ def test_the_oldest_project_stays_whole_on_another_machine_and_under_gc(project,
     monkeypatch.setattr(machine, "best_engine", lambda: "vllm")
     sft = read_experiment(unpack("project-54aacca", project))["sft"]
     edit_experiment(project, sft=sft | {"examples_per_pass": 1}, report={"baseline": False})
+    assert not [asset for asset in run(project) if asset.endswith(TRAINING)]
     show_report(project, "exp")
     (project.root / "data").rename(project.root / "away")
     collect(project, [], confirmed=True)

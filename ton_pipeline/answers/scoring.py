@@ -15,6 +15,8 @@ from ton_pipeline.answers.text import match_text
 from ton_pipeline.plugins import load_plugin
 from ton_pipeline.project import Project
 
+VERSION = 2
+"""Raise it with any change to how a completion is read or matched. What was scored before then goes stale."""
 KINDS = ("number", "text", "choice", "point", "action")
 SPATIAL = ("point", "action")
 LISTING = ("number", "text", "choice", "point")
@@ -50,6 +52,8 @@ class Scorer:
 
     def match(self, kind: str, answer: str, gold: str, frame: Frame = UNIT, question: str = "") -> Match:
         """With the question at hand, the text of one of its options stands for that option's letter."""
+        if not gold:
+            return Match()
         if kind == "action":
             return self._match_action(answer, gold, frame)
         if not answer:

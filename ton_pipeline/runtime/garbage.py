@@ -78,8 +78,7 @@ class Garbage:
         """Whether the node may come to use it again, once the parents that it lacks are made with the same bytes."""
         if not self._outputs.is_pinned(node):
             return any(owner.asset == node.asset for owner in self._inventory.owners.get(artifact.key, ()))
-        params = self._outputs.params(node)
-        if params.keyed() != params.keyed(artifact.parameters) or node.parents.keys() != artifact.parents.keys():
+        if not self._outputs.has_essentials(node, artifact) or node.parents.keys() != artifact.parents.keys():
             return False
         return all(self._may_match(parent, artifact.parents[name], used) for name, parent in node.parents.items())
 

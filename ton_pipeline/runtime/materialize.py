@@ -56,7 +56,16 @@ def _materialize(project: Project, node: Node, report: Callable[[Event], None], 
         write,
         is_whole=functools.partial(node.stage.is_whole, project),
         incidental=[table.file_name for table in node.stage.tables if table.incidental],
+        predecessor=_by_other_code(outputs, node),
     )
     project.checkpoint(key).unlink(missing_ok=True)
     ledger.record_run(project, node.asset, artifact, node.code_version)
     return artifact, computed
+
+
+def _by_other_code(outputs: Outputs, node: Node) -> Artifact | None:
+    """The asset's last output, if another version of the code made it."""
+    last, now = ledger.last_run(outputs.project, node.asset), node.params.as_json()
+    if last and any(last.parameters.get(name) != now.get(name) for name in ("version", "code")):
+        return outputs.store.find(node.stage.name, last.key)
+    return None

@@ -36,6 +36,11 @@ class Outputs:
             return None
         return digest(node.stage.name, self.params(node).keyed(), contents)
 
+    def has_essentials(self, node: Node, stored: Artifact) -> bool:
+        """Whether the output was made with the node's essential parameters."""
+        params, essential = self.params(node), node.stage.essential
+        return essential(params.keyed()) == essential(params.keyed(stored.parameters))
+
     def owner(self, node: Node) -> Owner:
         ancestors = tuple(found.key for each in node.lineage()[:-1] if (found := self.find(each)))
         return Owner(node.experiment, node.arm, node.seed, node.asset, ancestors)
@@ -43,5 +48,18 @@ class Outputs:
     def _find(self, node: Node) -> Artifact | None:
         if (key := self.key(node)) is None:
             return None
-        found = self.store.find(node.stage.name, key)
+        found = self.store.find(node.stage.name, key) or self._still_holding(node)
         return found if found and node.stage.is_whole(self.project, found) else None
+
+    def _still_holding(self, node: Node) -> Artifact | None:
+        """An output under another key, where the stage finds that the parameters which differ had no effect on it."""
+        stage, keyed = node.stage, self.params(node).keyed()
+        if stage.essential(keyed) == keyed:
+            return None
+        parents = {name: found for name, parent in node.parents.items() if (found := self.find(parent))}
+        contents = {name: parent.content for name, parent in parents.items()}
+        for stored in self.stored(stage.name):
+            alike = stored.parent_contents == contents and self.has_essentials(node, stored)
+            if alike and stage.still_holds(self.project, stored, parents):
+                return stored
+        return None

@@ -19,7 +19,7 @@ from ton_pipeline.runtime.experiment.settings import Settings
 from ton_pipeline.runtime.ledger import last_runs
 from ton_pipeline.runtime.params import ModelFields, Params, edited
 from ton_pipeline.runtime.plan import Node, Plan
-from ton_pipeline.runtime.stage import Planned, Stage, Stages
+from ton_pipeline.runtime.stage import Planned, SharedCode, Stage, Stages
 from ton_pipeline.runtime.store.artifacts import Store
 from ton_pipeline.runtime.store.fingerprints import fingerprint
 from ton_pipeline.runtime.store.pins import read_pins
@@ -76,8 +76,13 @@ class Scope:
         }
 
     def completed(self, stage: Stage[P], planned: Planned[P]) -> P:
-        """The parameters with the stage's version and the user's code."""
-        code = {name: file_digest(plugin_file(self.project, name)) for name in planned.calls if is_plugin(name)}
+        """The parameters with the stage's version and the code that it calls."""
+        code = {}
+        for called in planned.calls:
+            if isinstance(called, SharedCode):
+                code[called.name] = str(called.version)
+            elif is_plugin(called):
+                code[called] = file_digest(plugin_file(self.project, called))
         return planned.params.model_copy(update={"version": stage.version, "code": code})
 
 

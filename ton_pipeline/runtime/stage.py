@@ -4,14 +4,14 @@ import importlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 from ton_pipeline.example import Example
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.experiment.placement import Placement
 from ton_pipeline.runtime.experiment.section import Section
 from ton_pipeline.runtime.footprint import Footprint
-from ton_pipeline.runtime.params import Params, PromptedParams
+from ton_pipeline.runtime.params import Json, Params, PromptedParams
 from ton_pipeline.runtime.store.artifacts import Artifact
 from ton_pipeline.runtime.store.tables import Table
 
@@ -31,6 +31,13 @@ class DataCheck(PromptedParams):
         raise NotImplementedError
 
 
+class SharedCode(NamedTuple):
+    """Code that several stages call. Raising its version makes them all stale."""
+
+    name: str
+    version: int
+
+
 @dataclass(frozen=True)
 class Planned(Generic[P]):
     """A stage's part in one arm."""
@@ -38,8 +45,8 @@ class Planned(Generic[P]):
     params: P
     parents: "Mapping[str, Node | None]" = field(default_factory=dict)
     """Those that are None are left out."""
-    calls: Sequence[str] = ()
-    """The functions that it calls by name. Those that are a user's put their file in its key."""
+    calls: Sequence[str | SharedCode] = ()
+    """What it calls by name. A user's function puts its file in the key, and shared code its version."""
     shared: bool = False
     """One output serves all arms that say so."""
     one_device: bool = False
@@ -100,6 +107,14 @@ class Stage(Generic[P]):
 
     def check(self, params: P, placement: Placement) -> None:
         """Raises, before any work, for settings that cannot run on these devices."""
+
+    def essential(self, parameters: Json) -> Json:
+        """The parameters that always matter. Whether a change of the others does is for `still_holds` to say."""
+        return parameters
+
+    def still_holds(self, project: Project, stored: Artifact, parents: Mapping[str, Artifact]) -> bool:
+        """Whether an output with the same parents and essential parameters is what the stage would make now."""
+        return False
 
     def footprint(self, params: P) -> Footprint | None:
         """What it holds in memory, if it loads the model."""

@@ -11,9 +11,9 @@ from ton_pipeline.runtime.params import ModelParams, PointFormat
 from ton_pipeline.runtime.planner import Scope
 from ton_pipeline.runtime.stage import Planned, Preview, Stage
 from ton_pipeline.runtime.store.tables import REAL, TEXT, Table
-from ton_pipeline.stages.dataset import kinds_of
 from ton_pipeline.stages.inputs import examples_of, runner_of, scorer_of
 from ton_pipeline.stages.keys import PipelineKeys, Scoring
+from ton_pipeline.stages.scorer import scorer_calls
 
 PASS_RATES = Table(
     "pass_rates",
@@ -56,7 +56,7 @@ class PassRatesStage(Stage[PassRatesParams]):
             pass_rates=Sampling(engine=scope.engine("evaluate", keys.evaluate.engine), samples=corpus.samples),
             scoring=keys.scoring,
         )
-        return Planned(params, {"dataset": scope.nodes["dataset"]}, kinds_of(scope))
+        return Planned(params, {"dataset": scope.nodes["dataset"]}, scorer_calls(scope))
 
     def footprint(self, params: PassRatesParams) -> Footprint:
         return Footprint("evaluate", SHARD["transformers"], (SKIP_TOKENS,) * params.pass_rates.samples)

@@ -14,10 +14,10 @@ from ton_pipeline.runtime.store.artifacts import Artifact
 from ton_pipeline.runtime.store.tables import FLAG, REAL, TEXT, Record, Table
 from ton_pipeline.stages.baseline import with_baseline
 from ton_pipeline.stages.checks import WELL_FORMED, well_formed
-from ton_pipeline.stages.dataset import kinds_of
 from ton_pipeline.stages.inputs import examples_of
 from ton_pipeline.stages.keys import Checkpoint, PipelineKeys, Scoring
 from ton_pipeline.stages.predictions import COMPLETION_KEY, COMPLETIONS, TOKEN_COUNTS
+from ton_pipeline.stages.scorer import scorer_calls
 
 SCORES = Table(
     "scores",
@@ -28,9 +28,11 @@ SCORES = Table(
         **TOKEN_COUNTS,
         "p_skip": REAL,
         "predicted_answer": TEXT,
+        "stopped": FLAG,
+        "elicited": FLAG,
     },
     name="predictions",
-    description="Each checkpoint's greedy completion for each held-out example and mode, scored.",
+    description="Each checkpoint's completion for each held-out example and mode, scored.",
 )
 
 
@@ -51,7 +53,7 @@ class ScoresStage(Stage[ScoresParams]):
 
     def plan(self, scope: Scope) -> Planned[ScoresParams]:
         parents = {name: scope.nodes[name] for name in ("dataset", "predictions")}
-        return Planned(ScoresParams(scoring=scope.keys(PipelineKeys).scoring), parents, kinds_of(scope))
+        return Planned(ScoresParams(scoring=scope.keys(PipelineKeys).scoring), parents, scorer_calls(scope))
 
     def quality(self, params: ScoresParams, artifact: Artifact) -> Quality:
         return well_formed(artifact)
@@ -76,15 +78,12 @@ def _headline(records: list[Record]) -> Metrics:
 
     best = max(map(rank, records))
     rows = [record for record in records if rank(record) == best]
-    means = {
-        "accuracy": "correct",
-        "skip_rate": "skipped",
-        "format_rate": "format_ok",
-        "mean_tokens": "completion_tokens",
-    }
+    graded = [row["correct"] for row in rows if row["correct"] is not None]
+    means = {"skip_rate": "skipped", "format_rate": "format_ok", "mean_tokens": "completion_tokens"}
     return {
         **{name: rows[0][name] for name in ("checkpoint", "split", "mode")},
         "examples": len(rows),
+        **({"accuracy": fmean(graded)} if graded else {}),
         **{name: fmean(row[column] for row in rows) for name, column in means.items()},
     }
 

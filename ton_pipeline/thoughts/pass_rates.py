@@ -13,6 +13,7 @@ from ton_pipeline.models.context import answer_tokens
 from ton_pipeline.models.forcing import Unthinking
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.packed.sequences import Engine, Prompt, Request
+from ton_pipeline.runtime.params import edited
 
 
 def pass_rates(
@@ -32,7 +33,8 @@ def pass_rates(
     prompts = {example.example_id: prompter.prompt(example, direct_prompt) for example in examples}
     keys = {name: digest(name, prompt_key(prompt)) for name, prompt in prompts.items()}
     tasks = {keys[name]: (name, p) for name, p in prompts.items() if len(p.ids) + length <= prompter.context}
-    cache = source.project.cache / "pass_rates" / digest(source.params.keyed(), length)
+    unscored = edited(source.params, {"code": {}})  # a changed scorer grades the same samples again
+    cache = source.project.cache / "pass_rates" / digest(unscored.keyed(), length)
     start = runner.engine_at("base", RequestLimits.of(prompts.values(), length + len(prompter.no_thought)))
     replies = runner.run("examples", cache, tasks, start, sample, shard)
 

@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from ton_pipeline.hashing import digest, file_digest
 from ton_pipeline.project import Project
+from ton_pipeline.runtime.store.equality import same_data
 from ton_pipeline.runtime.store.files import flush, has_files, read_json, write_json
 from ton_pipeline.runtime.store.migration import FORMAT, FORMAT_FILE, ensure_current
 
@@ -32,7 +33,7 @@ class Artifact:
 
     @property
     def content(self) -> str:
-        """The hash of the output's bytes when it was made. Its children's keys depend on it."""
+        """The hash of the output's bytes, or of those of the predecessor that it equals. Children's keys hold it."""
         return str(self.manifest["content"])
 
     @property
@@ -88,8 +89,12 @@ class Store:
         *,
         is_whole: Callable[[Artifact], bool],
         incidental: Collection[str],
+        predecessor: Artifact | None = None,
     ) -> Artifact:
-        """Runs `write` in a draft folder and publishes it with one rename. Of two callers, one does the work."""
+        """Runs `write` in a draft folder and publishes it with one rename. Of two callers, one does the work.
+
+        An output that holds the same data as its `predecessor` takes over its content hash, and so its children.
+        """
         folder = self.root / stage / key
         draft = folder.with_name(f"{key}.draft")
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -113,6 +118,8 @@ class Store:
                     "seconds": round(time.monotonic() - start, 2),
                     **_describe(draft, incidental),
                 }
+                if predecessor and same_data(draft, predecessor.folder, incidental):
+                    manifest["content"] = predecessor.content
                 for name in manifest["files"]:
                     flush(draft / name)
                 write_json(draft / "manifest.json", manifest)

@@ -87,7 +87,12 @@ class RolloutLog:
         records = [record for group in groups for record in group]
         weights = [record.get("weight", 1) for record in records]
         metrics = {name: fmean([record[column] for record in records], weights) for name, column in means.items()}
-        return {**metrics, "flat_group_rate": fmean(len({r["reward"] for r in group}) == 1 for group in groups)}
+        return {**metrics, "flat_group_rate": fmean(map(_is_flat, groups))}
+
+
+def _is_flat(group: list[Record]) -> bool:
+    """Whether every advantage is zero: the rewards are equal within each mode, where completions compete."""
+    return len({(record["mode"], record["reward"]) for record in group}) == len({record["mode"] for record in group})
 
 
 class GroupRewards:
