@@ -85,7 +85,7 @@ tables:
     difficulty objects
   experiments: experiment margin token_budget arm baseline
   final_predictions: experiment arm seed checkpoint split mode example_id completion format_ok correct correct_paper
-    correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip predicted_answer
+    correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip predicted_answer stopped elicited
   gains: experiment arm seed example_id think_completion think_reward think_correct think_tokens
     skip_completion skip_reward skip_correct skip_tokens
   image_copies: experiment image_hash train_image_hash
@@ -104,7 +104,7 @@ tables:
     published_length tokens_per_task grpo_minutes
   pass_rates: experiment arm example_id pass_rate
   predictions: experiment arm seed checkpoint split mode example_id completion format_ok correct correct_paper
-    correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip predicted_answer
+    correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip predicted_answer stopped elicited
   rejects: experiment arm seed stage source_row reason
   rollouts: experiment arm seed step example_id mode completion reward skipped correct format_ok truncated
     completion_tokens

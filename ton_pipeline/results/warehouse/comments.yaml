@@ -28,7 +28,9 @@ columns:
   split: train, validation, test, or the name of an out-of-domain split.
   question: The question, without image markers.
   answer: The gold answer, as typed. Several accepted answers are a JSON list, and an option is its letter.
-  predicted_answer: The completion's one answer block, all of a completion without tags, or what a thinking model's reply marks. Otherwise NULL.
+  predicted_answer: The final answer that was read from the completion. NULL if it has none or was cut off, and for a row with no gold if it has no short one.
+  stopped: The thought was ended early.
+  elicited: No rule found an answer in the reply, so `predicted_answer` is what the model said when it was asked for it.
   source_image: The path of the example's first image file, from the project's folder. NULL where it had no file.
   train_image_hash: The training image of which it is a copy.
   kind: How the answer is matched.
