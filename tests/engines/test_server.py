@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from ton_pipeline.engines import server as server_module
 from ton_pipeline.engines.remote import RemoteEngine, Reply
 from ton_pipeline.engines.server import ServerEngine
 from ton_pipeline.errors import TonError
+from ton_pipeline.example import Turn
 from ton_pipeline.packed.sequences import Cutoff, Request
 from ton_pipeline.runtime.experiment.placement import Server
 
@@ -183,10 +185,27 @@ def test_a_model_that_thinks_is_asked_by_token_ids_and_only_one_skip_is_scored(p
     assert set(stub.paths) == {"/v1/completions"}
 
 
+def test_a_chat_holds_the_earlier_turns_and_each_ones_images(project, tiny):
+    history = (Turn("system", "Be kind."), Turn("user", "How many?", images=1), Turn("assistant", "3"))
+    asked = replace(example(project.root, 0, "And here?", images=2), history=history)
+    prompt = model_source(project, tiny("qwen2_5_vl")).prompter.prompt(asked, lambda *_: "And here?")
+    first, second = client.image_urls(prompt)
+    sent = [
+        (turn["role"], *(part.get("text") or part["image_url"]["url"] for part in turn["content"]))
+        for turn in client.messages(prompt)
+    ]
+    assert sent == [
+        ("system", "Be kind."),
+        ("user", first, "How many?"),
+        ("assistant", "3"),
+        ("user", second, "And here?"),
+    ]
+
+
 def test_a_server_that_takes_no_ids_with_images_is_told_the_flag(project, tiny, stub):
     engine = engine_on(stub, project, tiny("qwen3_vl_thinking"))
     stub.script += [403]
-    with pytest.raises(TonError, match="need `vllm serve --enable-scale-out`"):
+    with pytest.raises(TonError, match="needs `vllm serve --enable-scale-out`"):
         engine.generate([Request(engine.prompter.prompt(example(project.root, 0), think_prompt))], 4, 0)
 
 

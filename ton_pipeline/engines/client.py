@@ -5,12 +5,14 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any, TypeVar
 
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
 from ton_pipeline.errors import TonError
+from ton_pipeline.models.prompter import ChatPrompt
 from ton_pipeline.packed.sequences import Prompt
 from ton_pipeline.runtime.experiment.placement import Server
 
@@ -48,9 +50,14 @@ def image_urls(prompt: Prompt) -> list[str]:
     return [f"data:image/png;base64,{base64.b64encode(image.read_bytes()).decode()}" for image in prompt.images]
 
 
-def user_turn(prompt: Prompt) -> dict[str, Any]:
-    images = [{"type": "image_url", "image_url": {"url": url}} for url in image_urls(prompt)]
-    return {"role": "user", "content": [*images, {"type": "text", "text": prompt.message}]}
+def messages(prompt: Prompt) -> list[dict[str, Any]]:
+    """The prompt's whole conversation, with each image in its turn."""
+    assert isinstance(prompt, ChatPrompt)
+    urls, written = iter(image_urls(prompt)), []
+    for turn in prompt.turns:
+        images = [{"type": "image_url", "image_url": {"url": url}} for url in islice(urls, turn.images)]
+        written.append({"role": turn.role, "content": [*images, {"type": "text", "text": turn.text}]})
+    return written
 
 
 class Client:

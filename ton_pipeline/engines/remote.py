@@ -62,6 +62,14 @@ class RemoteEngine:
             generations[index] = generation
         return generations
 
+    def continuations(
+        self, requests: Sequence[Request], max_tokens: int, temperature: float, end_ids: frozenset[int]
+    ) -> list[Ids]:
+        """Up to `max_tokens` after each request's forced tokens. `end_ids` end them too."""
+        stops = {"stop_token_ids": sorted(self.prompter.end_ids | end_ids)}
+        calls = [Call(r.prompt, r.forced, self._sampling(r, max_tokens, temperature, ()) | stops) for r in requests]
+        return [tuple(reply.ids) for reply in self._checked(calls)]
+
     def _generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
         """vLLM bypasses its prefix cache to score a prompt. So only skips and `score_only` are scored, once each."""
         calls, scored_by = [], dict[tuple[Prompt, Ids], int]()

@@ -6,7 +6,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from ton_pipeline.engines.client import Client, image_urls, user_turn
+from ton_pipeline.engines.client import Client, image_urls, messages
 from ton_pipeline.engines.remote import Call, RemoteEngine, Reply
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest
@@ -16,7 +16,7 @@ from ton_pipeline.runtime.experiment.placement import Server
 FOR_ADAPTERS = "Adapters need `VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve --enable-lora`, on the same file system."
 FOR_WEIGHTS = "Full checkpoints need `VLLM_SERVER_DEV_MODE=1 vllm serve`, on the same file system."
 FOR_RELOADING = "The server needs free memory to load weights: give it `--gpu-memory-utilization 0.8`."
-FOR_IMAGES = "For images, a model that thinks and a conversation of several turns need `vllm serve --enable-scale-out`."
+FOR_IMAGES = "With images, this model needs `vllm serve --enable-scale-out`."
 RESET_WAIT = 1.0
 """Seconds between two tries to empty the server's prefix cache."""
 
@@ -105,7 +105,7 @@ class ServerEngine(RemoteEngine):
         """Token ids say exactly what the model sees. With images, a server takes them only under a flag."""
         if not call.prompt.images:
             return self._ask_with_text_ids(call)
-        if self.prompter.native:  # its template would write the think block around any forced text
+        if self.prompter.native or self.prompter.chat.writes_date:  # the server would write its own block or date
             return self._ask_with_ids_and_images(call)
         return self._ask_as_a_chat(call)
 
@@ -125,7 +125,7 @@ class ServerEngine(RemoteEngine):
     def _ask_as_a_chat(self, call: Call) -> Reply:
         begun = [{"role": "assistant", "content": self.prompter.decode(call.forced).lstrip()}] if call.forced else []
         chat = {
-            "messages": [*self.prompter.system_turns, user_turn(call.prompt), *begun],
+            "messages": [*messages(call.prompt), *begun],
             "continue_final_message": bool(begun),
             "add_generation_prompt": not begun,
             "chat_template_kwargs": {"add_instruction": False},  # for a base model that is an export

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ton_pipeline.engines.client import Client, NoReplyError, RefusedError, user_turn
+from ton_pipeline.engines.client import Client, NoReplyError, RefusedError, messages
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.packed.sequences import Generation, Request
 from ton_pipeline.runtime.experiment.placement import Server
@@ -39,7 +39,7 @@ class TeacherEngine:
         sent = {name: value for name, value in sampling.items() if name not in self._unsupported}
         renamed = {} if "max_tokens" in sent else {"max_completion_tokens": sampling["max_tokens"]}
         try:
-            reply = self.client.chat({"model": self.model, "messages": [user_turn(request.prompt)], **sent, **renamed})
+            reply = self.client.chat({"model": self.model, "messages": messages(request.prompt), **sent, **renamed})
         except NoReplyError:
             return _failed("got no reply", passing=True)
         except RefusedError as error:

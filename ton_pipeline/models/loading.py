@@ -139,19 +139,12 @@ class ModelSource:
 
     @functools.cached_property
     def prompter(self) -> Prompter:
-        params = self.params
-        prompter = Prompter(
-            self.folder,
-            params.image,
-            params.prompt.coordinates,
-            remote_code=params.trust_remote_code,
-            system=params.prompt.system,
-            taught_tags=not all(each.native for each in self.checkpoints.values()),
-        )
+        taught_tags = not all(each.native for each in self.checkpoints.values())
+        prompter = Prompter.of(self.folder, self.params, taught_tags=taught_tags)
         if prompter.family is None:
             self.warn(
                 f"There is no fast path for `{prompter.config.model_type}` models. This stage falls back to "
-                "transformers' own code, and the `image` limits do not apply."
+                "transformers' own code."
             )
         return prompter
 

@@ -9,7 +9,10 @@ import yaml
 
 from tests.helpers import nodes, run, sql, tiny_experiment, ton, write_experiment
 from tests.runtime.workers.killing import outcome, write_long_experiment
+from ton_pipeline import machine
 from ton_pipeline.project import Project, recipes
+from ton_pipeline.runtime.experiment.placement import Execution
+from ton_pipeline.runtime.workers import devices
 
 ray = pytest.importorskip("ray", reason="it needs the extra `ray`")
 pytestmark = pytest.mark.slow
@@ -58,6 +61,11 @@ def test_a_run_on_ray_survives_a_lost_node_and_has_a_local_runs_keys_and_tables(
         ours[n] for n in ("thoughts", "corpus", "rollouts")
     ]
     assert len(theirs["predictions"]) == len(ours["predictions"])
+
+
+def test_the_gpus_of_a_clusters_other_nodes_are_counted(cluster):
+    cluster.add_node(num_cpus=1, num_gpus=3, object_store_memory=2**28, node_ip_address="127.0.0.1")
+    assert devices.side_by_side([Execution(backend="ray", address=cluster.address)]) == max(3, len(machine.gpus()))
 
 
 def test_ray_without_an_address_starts_on_loopback(project, tiny):

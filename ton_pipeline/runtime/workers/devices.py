@@ -1,9 +1,10 @@
-"""Locks that give a stage its GPUs, or the CPU. They are file locks, so a killed process frees them."""
+"""How many stages run at once, and the file locks that give each its GPUs or the CPU. A killed process frees them."""
 
+import functools
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -11,8 +12,17 @@ from filelock import FileLock, Timeout
 
 from ton_pipeline import machine
 from ton_pipeline.project import Project
+from ton_pipeline.runtime.experiment.placement import Execution
+from ton_pipeline.runtime.workers import ray_cluster
 
 POLL_SECONDS = 0.2
+
+
+def side_by_side(executions: Iterable[Execution]) -> int:
+    """How many stages may run at once: as many as this machine, or the cluster of any of them, has GPUs for."""
+    on_ray = [each for each in executions if each.backend == "ray" and each.address and machine.has("ray")]
+    gpus_at = functools.cache(ray_cluster.gpus_at)
+    return max(1, len(machine.gpus()), *(gpus_at(each.address) // each.devices for each in on_ray))
 
 
 @contextmanager

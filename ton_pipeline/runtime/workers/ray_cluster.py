@@ -22,6 +22,17 @@ def environment(execution: Execution) -> dict[str, str]:
     return {} if execution.address else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
+def gpus_at(address: str) -> int:
+    """How many GPUs the cluster has now. One that does not answer has none, and its stages will say why."""
+    import ray
+
+    try:
+        with ray.init(address, logging_level="error", log_to_driver=False):
+            return int(ray.cluster_resources().get("GPU", 0))
+    except (ConnectionError, ValueError):
+        return 0
+
+
 @dataclass(frozen=True)
 class Cluster:
     project: Project

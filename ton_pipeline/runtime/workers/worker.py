@@ -23,6 +23,7 @@ from ton_pipeline.importing import import_for_good
 from ton_pipeline.runtime.job import Job, run_here
 from ton_pipeline.runtime.reporting import Reporter
 from ton_pipeline.runtime.workers import ray_cluster
+from ton_pipeline.runtime.workers.notices import fallbacks_to
 from ton_pipeline.runtime.workers.supervisor import kill_tree
 
 
@@ -30,7 +31,8 @@ def work(variables: dict[str, str]) -> None:
     """Runs the stage as one of its ranks. The first reports, and any may fail it."""
     pipes, job = _open(variables)
     try:
-        metrics = run_here(job)
+        with fallbacks_to(job.warn):
+            metrics = run_here(job)
     except Exception as error:
         if (advice := advice_for(error, job.project.root)) is None:
             raise
