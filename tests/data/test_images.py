@@ -84,7 +84,9 @@ def test_copies_are_overlap_and_a_receipt_with_another_digit_is_not(project):
     run(project, stages=["dataset"], events=(events := []))
     overlap = "select source_image from split_overlap join examples using (image_hash) order by 1"
     assert sql(project, overlap) == [("again.jpg",), ("small.png",)]
-    assert any("2 images of `test` are resized or compressed copies" in event.text for event in events)
+    seen = "select source_image, matched_by from seen_in_training join examples using (example_id) order by 1"
+    assert sql(project, seen) == [("again.jpg", "copy"), ("small.png", "copy")]
+    assert any("2 examples of `test` are also in `train`" in event.text for event in events)
 
 
 def test_a_large_image_is_scaled_down(project):
@@ -132,4 +134,5 @@ def test_overlap_between_supplied_splits_is_reported(project):
     write_experiment(project, {"model": "a/b", "dataset": {"source": "table", "path": "t.csv"}})
     run(project, stages=["dataset"], events=(events := []))
     assert sql(project, "select split, n from split_overlap") == [("test", 1)]
-    assert any("1 images of `test` are also in `train`" in event.text for event in events)
+    assert sql(project, "select matched_by from seen_in_training") == [("image",)]
+    assert any("1 examples of `test` are also in `train`" in event.text for event in events)

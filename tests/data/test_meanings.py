@@ -88,17 +88,29 @@ def test_a_gold_is_a_letter_an_index_or_a_text(project, golds, letters):
 
 
 def test_the_other_rows_say_whether_a_number_is_an_index(project):
-    def letters(golds, warnings=None, **keys):
+    def letters(golds, **keys):
         records = [{"question": "How many?", "options": ["2", "1", "7"], "answer": gold} for gold in golds]
-        return "".join(each.answer for each in read(project, records, warnings, **keys)[0])
+        return "".join(each.answer for each in read(project, records, **keys)[0])
 
     assert letters(["2", "1", "7"]) == "ABC"
     assert letters(["2", "1", "0"]) == "CBA"
-    assert letters(["7"] * 20 + ["0"]) == "C" * 20
-    assert letters(["2"], warnings := []) == "A"
-    assert "dataset.option_answers" in warnings[0]
+    for unsettled in (["2"], ["7"] * 20 + ["0"]):
+        with pytest.raises(TonError, match="option_answers: text"):
+            letters(unsettled)
+    assert letters(["7"] * 20 + ["0"], option_answers="text") == "C" * 20
     assert letters(["2"], option_answers="index1") == "B"
     assert "none of the 3 options" in reason(project, {"question": "Q?", "options": TOOLS, "answer": "D"})
+
+
+@pytest.mark.parametrize("golds", [[1, 2, 3] * 10, [1, 2, 3] * 10 + [0], [1, 2, 3, 4] * 8 + [0]])
+def test_no_majority_decides_where_an_index_starts(project, golds):
+    options = [*TOOLS, "saw"]
+    records = [{"image": "0.png", "question": f"Q{n}?", "options": options, "answer": g} for n, g in enumerate(golds)]
+    with pytest.raises(TonError, match=r"index from 0.*dataset\.option_answers: index|index from 1.*option_answers"):
+        read(project, records)
+    examples, rejects = read(project, records, option_answers="index1")
+    assert [each.answer for each in examples] == ["ABCD"[gold - 1] for gold in golds if gold]
+    assert len(rejects) == golds.count(0)
 
 
 @pytest.mark.parametrize("own", [{"a": 3, "b": 1}, {"options": "sunroof, tow bar"}])
@@ -209,7 +221,7 @@ def talk(*texts, roles=("user", "assistant")):
         ({"messages": talk("Q?"), "solution": "<answer>5</answer>"}, "Q?", "5"),
         ({"messages": talk("Q?", "I count five cups."), "solution": "5"}, "Q?", "5"),
         ({"messages": talk("Q?", "5"), "solution": "There are two cups here and three cups over there."}, "Q?", "5"),
-        ({"messages": talk("Red is 5.", roles=["system"]) + talk("<image>Q?", "5")}, "Red is 5.\nQ?", "5"),
+        ({"messages": talk("Red is 5.", roles=["system"]) + talk("<image>Q?", "5")}, "Q?", "5"),
         ({"messages": talk("You are a helpful assistant.", roles=["system"]) + talk("Q?", "5")}, "Q?", "5"),
         (
             {"messages": talk("Q? Output the thinking process in <think> </think>.\nA. up\nB. down", "B")},
@@ -287,8 +299,10 @@ def test_a_point_stands_between_thousands_only_where_it_can(project):
     golds = {"0.375": "0.375", "1.375": "1375", "1234.567": "1234.567", "7,25": "7.25", "a,b": "a,b"}
     examples, _ = read(project, [{"question": "Q?", "answer": gold} for gold in golds], decimal=",")
     assert [each.answer for each in examples] == list(golds.values())
-    read(project, [{"question": "Q?", "answer": gold} for gold in ("7,25", "1,5")], warnings := [])
-    assert ["dataset.decimal" in text for text in warnings] == [True]
+    with pytest.raises(TonError, match=r"dataset\.decimal"):
+        read(project, [{"question": "Q?", "answer": gold} for gold in ("7,25", "1,5")])
+    listed, _ = read(project, [{"question": "Q?", "answer": gold} for gold in ("7,25", "1.5")])
+    assert [(each.answer, each.kind) for each in listed] == [("7,25", "text"), ("1.5", "number")]
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -14,7 +14,7 @@ def test_a_table_without_images_keeps_each_question_in_one_split(project):
     assert (len(examples), rejects, {example.images for example in examples}) == (60, [], {()})
     assert len({(example.answer, example.split) for example in examples}) == 30
     assert {example.split for example in examples} == {"train", "validation", "test"}
-    assert len(warnings) == 1 and "asked as text alone" in warnings[0]
+    assert warnings == []
     run(project, stages=["dataset"])
     assert sql(project, "select count(distinct group_id) from example_groups") == [(30,)]
 
@@ -22,8 +22,11 @@ def test_a_table_without_images_keeps_each_question_in_one_split(project):
 def test_a_question_in_both_train_and_test_is_reported(project):
     rows = [("One?", 1, "train"), ("Two?", 2, "train"), ("one ?", 1, "test"), ("Six?", 6, "test")]
     write_csv(project.root / "t.csv", [("question", "answer", "split"), *rows])
-    ingest(project, warnings := [], path="t.csv", image_optional=True)
-    assert warnings == ["1 questions of `test` that have no image are also in `train`."]
+    ingest(project, warnings := [], path="t.csv")
+    assert [text.split(",")[0] for text in warnings] == ["1 examples of `test` are also in `train`"]
+    run(project, stages=["dataset"])
+    seen = sql(project, "select question, matched_by from seen_in_training join examples using (example_id)")
+    assert seen == [("one ?", "text")]
 
 
 @pytest.mark.parametrize("cell", ["a/0.JPG", "['0.png', '1.png']"])

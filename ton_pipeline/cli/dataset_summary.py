@@ -5,7 +5,7 @@ from ton_pipeline.answers.points import UNIT
 from ton_pipeline.answers.prompts import template
 from ton_pipeline.answers.scoring import LISTING, answer_in_frame
 from ton_pipeline.cli.printing import printable
-from ton_pipeline.data.examples import example_of
+from ton_pipeline.data.examples import read_examples
 from ton_pipeline.data.rows import NOTES
 from ton_pipeline.data.schema import EXAMPLES
 from ton_pipeline.plugins import is_plugin
@@ -28,8 +28,7 @@ def understood(project: Project, dataset: Artifact, wording: str) -> list[str]:
     table = EXAMPLES.open(dataset).read()
     kinds = table["kind"].to_pylist()
     second = next((n for n, kind in enumerate(kinds) if kind != kinds[0]), len(kinds) - 1)
-    for record in table.take(sorted({0, second})).to_pylist():
-        example = example_of(project, record)
+    for example in read_examples(project, dataset, sorted({0, second})):
         answer = answer_in_frame(example.kind, example.answer, UNIT)
         others = len(accepted(example.answer)) - 1 if example.kind in LISTING else 0
         # A user's function runs only in a stage's worker, which ends whatever it starts.

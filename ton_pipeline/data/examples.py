@@ -1,14 +1,17 @@
 """Reads a stored dataset's examples, and picks those to train on or to evaluate."""
 
 import os
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
-from ton_pipeline.data.schema import EXAMPLES
+from ton_pipeline.answers.scoring import LISTING
+from ton_pipeline.data.dates import with_iso_spelling
+from ton_pipeline.data.schema import EXAMPLES, TURNS
 from ton_pipeline.errors import TonError, suggest
-from ton_pipeline.example import Example
+from ton_pipeline.example import Example, Turn
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.store.artifacts import Artifact
-from ton_pipeline.runtime.store.tables import Record
 
 PNG_END = b"IEND\xaeB`\x82"
 
@@ -26,33 +29,50 @@ def is_whole_png(file: Path) -> bool:
         return False
 
 
-def read_examples(project: Project, dataset: Artifact) -> list[Example]:
-    return [example_of(project, record) for record in EXAMPLES.read(dataset)]
-
-
-def example_of(project: Project, record: Record) -> Example:
-    return Example(
-        record["example_id"],
-        record["split"],
-        tuple(image_path(project, image) for image in record["images"]),
-        record["question"],
-        record["answer"],
-        record["kind"],
-        record["thought"],
-        {name: value for name, value in record.items() if name not in EXAMPLES.columns},
-    )
+def read_examples(project: Project, dataset: Artifact, rows: Sequence[int] | None = None) -> list[Example]:
+    """All the examples, or those at these positions."""
+    histories = defaultdict[str, list[Turn]](list)
+    for turn in TURNS.read(dataset) if TURNS.file_name in dataset.manifest["files"] else ():
+        histories[turn["example_id"]].append(Turn(turn["role"], turn["text"], turn["images"]))
+    table, order = EXAMPLES.open(dataset).read(), dataset.metrics.get("date_order")
+    return [
+        Example(
+            record["example_id"],
+            record["split"],
+            tuple(image_path(project, image) for image in record["images"]),
+            record["question"],
+            with_iso_spelling(record["answer"], order) if record["kind"] in LISTING else record["answer"],
+            record["kind"],
+            record["thought"],
+            {name: value for name, value in record.items() if name not in EXAMPLES.columns},
+            tuple(histories.get(record["example_id"], ())),
+        )
+        for record in (table if rows is None else table.take(list(rows))).to_pylist()
+    ]
 
 
 def subject_of(example: Example) -> tuple[Path, ...] | str:
-    """What an example is about: its images, or else its question. Examples that share it are not independent."""
+    """What an example is about: the images or the words that it opens with. Those that share it are not independent."""
+    if opening := next((turn for turn in example.history if turn.role == "user"), None):
+        return example.images[: opening.images] or opening.text
     return example.images or example.question
 
 
+def with_golds(examples: list[Example]) -> list[Example]:
+    return [example for example in examples if example.answer]
+
+
 def training_examples(examples: list[Example]) -> list[Example]:
-    chosen = [example for example in examples if example.split == "train"]
-    if not chosen:
+    """The rows of `train` that have a gold. Nothing can be taught or rewarded on the others."""
+    train = [example for example in examples if example.split == "train"]
+    if not train:
         raise TonError(
             "The dataset has no `train` rows. Add some, or set `sft: null` and `grpo: null` to evaluate only."
+        )
+    if not (chosen := with_golds(train)):
+        raise TonError(
+            "No row of `train` has a gold, and SFT and GRPO need golds. Add some, or start from a model that already "
+            "thinks, as the recipe `thinking-model` does."
         )
     return chosen
 

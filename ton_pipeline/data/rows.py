@@ -9,34 +9,26 @@ from typing import Any
 from PIL import Image
 
 from ton_pipeline.errors import TonError
+from ton_pipeline.example import Turn
 from ton_pipeline.project import Project
 
 ImageSource = Path | bytes | Image.Image
 
 NOTES = {
+    "history": "have a system prompt or earlier turns",
+    "no_gold": "have no gold",
+    "reply": "take their gold from the reply in the file",
+    "wrong_reply": "have a reply that does not reach their gold, whose thought is not used",
+    "pairs": "come from records with several questions",
+    "passage": "have a passage or an instruction from another column put before the question",
+    "instruction": "have a request about the reply's format, or a stock system prompt, taken out",
     "options": "have their options lettered in the question",
     "accepted": "accept several answers",
-    "class_names": "have a class number replaced by its name",
     "worked_solution": "have their answer taken from a worked solution",
     "rounded": "have a float's noise rounded from their answer",
-    "times": "have a time as the spreadsheet shows it",
-    "quotes": "have a stray quote kept as text",
-    "system": "have their system turn put before the question",
-    "pairs": "come from records with several questions",
-    "gold_column": "take their answer from a column and not from the conversation",
-    "instruction": "have an instruction on the reply's format taken from inside the question",
-    "inline_images": "have their images in the messages or in base64",
-    "markers": "had image markers other than <image>",
-    "columns": "come from columns that were joined, or told apart by a symbol",
     "pixels": "have coordinates scaled to 0 to 1",
-    "decimal": "keep a decimal point, though `decimal` is a comma",
-    "split": "have their split from their file's name",
-    "unusable": "hold an error value, a ditto mark or prose in place of a value",
 }
-"""The ways in which a row may differ from its cells as they stand. The summary of a dataset counts them.
-
-The names that apply to a table are part of its key, so a new rule makes stale only the tables that it changes.
-"""
+"""The ways in which a row may differ from its cells as they stand. The summary of a dataset counts them."""
 
 
 @dataclass(slots=True)
@@ -60,7 +52,15 @@ class Row:
     """Why the row is to be rejected, if the source knows already."""
     options: Sequence[str] | None = None
     """For multiple choice. They are lettered in the question, and the answer is a letter, an index or an option."""
+    history: tuple[Turn, ...] = ()
+    """What comes before the question: a system prompt, and earlier turns."""
     notes: tuple[str, ...] = field(default=(), init=False)
+    verbatim: bool = field(default=False, init=False)
+    """The question keeps its white space."""
+    is_last: bool = field(default=True, init=False)
+    """No later question of its conversation follows."""
+    option_labels: Sequence[str] = field(default=(), init=False)
+    """What the file itself calls each option, where it does."""
     typed_number: bool = field(default=False, init=False)
     """The file stores the answer as a number."""
     sized_box: bool = field(default=False, init=False)
@@ -95,6 +95,7 @@ class Context:
     warn: Callable[[str], None] = lambda text: None
     columns: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     """Sources record here which columns of each file play which role."""
+    optional_golds: bool = False
 
     def require(self, *downloads: tuple[Path, str]) -> None:
         """Stops unless the user has put each download, given by its path and its address, in its place."""

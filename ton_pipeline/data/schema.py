@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ton_pipeline.data.settings import Aitz, column_name, parse_dataset
 from ton_pipeline.runtime.store.artifacts import Artifact
-from ton_pipeline.runtime.store.tables import TEXT, Table
+from ton_pipeline.runtime.store.tables import INT, TEXT, Table
 
 ORIGINS = Table("origins", {"example_id": TEXT, "source_row": TEXT, "source_image": TEXT}, incidental=True)
 EXAMPLES: Table = Table(
@@ -31,6 +31,21 @@ COPIES = Table(
     incidental=True,
     name="image_copies",
     description="Held-out images that are a training image resized or compressed again.",
+    labels=["experiment"],
+)
+TURNS = Table(
+    "turns",
+    {"example_id": TEXT, "position": INT, "role": TEXT, "text": TEXT, "images": INT},
+    name="turns",
+    description="What comes before an example's question: its system prompt, and its conversation's earlier turns.",
+    labels=["experiment"],
+)
+SEEN = Table(
+    "seen",
+    {"example_id": TEXT, "matched_by": TEXT},
+    incidental=True,
+    name="seen_in_training",
+    description="Held-out examples that the split train has too. The verdict leaves them out.",
     labels=["experiment"],
 )
 REJECTS = Table(

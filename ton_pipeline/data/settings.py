@@ -12,12 +12,12 @@ from pydantic.json_schema import SkipJsonSchema
 from ton_pipeline.answers.scoring import KINDS
 from ton_pipeline.errors import TonError, suggest
 from ton_pipeline.plugins import is_plugin
-from ton_pipeline.runtime.experiment.section import Count, Rate, Section, named
+from ton_pipeline.runtime.experiment.section import Count, Rate, Section, named, unset
 from ton_pipeline.runtime.experiment.validation import validate
 
 Kind = Annotated[str, named("auto", *KINDS)]
 Role = Literal["image", "question", "answer", "options", "thought", "split"]
-OMITTED_IF_UNSET = ("option_answers", "label_names", "coordinates", "box", "choices", "image_optional")
+OMITTED_IF_UNSET = ("option_answers", "label_names", "coordinates", "box", "choices", "image_optional", "unused")
 """Keys that stay out of the parameters unless they are set. Add each new key here, or every dataset goes stale."""
 
 
@@ -136,6 +136,8 @@ class Records(Source):
     kind: Kind = "auto"
     columns: dict[Role, str | list[str]] = {}
     """Your column, or list of columns, for `image`, `question`, `answer`, `options`, `thought` or `split`."""
+    unused: list[str] | None = None
+    """Columns that the model is not to see, though they could hold part of the question, an option or a thought."""
     question: str | None = None
     """One question for every row."""
     offer_labels: bool = False
@@ -145,7 +147,8 @@ class Records(Source):
     image_optional: bool | None = None
     """Take a row whose image cell is empty as a question in text alone. By default it is rejected."""
     option_answers: Literal["letter", "text", "index0", "index1"] | None = None
-    """What the answer of a row with options is. An index counts from 0 or from 1. By default the rows show it."""
+    """What the answer of a row with options is. An index counts from 0 or from 1. It is needed where the rows
+    do not settle it."""
     label_names: list[str] | None = None
     """The names of the classes 0, 1, 2 and so on, for a file that has only their numbers."""
     coordinates: Literal["unit", "pixels", "thousandths", "percent"] | None = None
@@ -205,6 +208,8 @@ SOURCES: dict[str, type[Source]] = {
 
 
 class Dataset(Section):
+    golds: Literal["required", "optional"] = Field(default="required", exclude_if=lambda golds: golds == "required")
+    """With `optional`, a row needs no answer, its messages stay exactly as logged, and no logged reply is a gold."""
     fractions: dict[str, Rate] | None = None
     """Splits to make from the training rows. Where no source has a held-out split: validation 0.1 and test 0.2."""
     group_by: str | None = None
@@ -215,14 +220,18 @@ class Dataset(Section):
     """The stage fails above this share of bad rows."""
     max_pixels: Annotated[int, Field(ge=4096)] = 4_194_304
     """A larger image is scaled down to this area before it is stored."""
+    pixel_range: tuple[float, float] | None = Field(default=None, exclude_if=unset)
+    """The values of black and white in images of more than 8 bits. By default the bits that the brightest one needs."""
     seed: int = 0
     """Seeds the splits, the samples and the drawn scenes."""
 
     @model_validator(mode="after")
-    def _fractions_add_up(self) -> Self:
+    def _values_agree(self) -> Self:
         total = sum((self.fractions or {}).values())
         if total > 1 + 1e-6 or ("train" in (self.fractions or {}) and total < 1 - 1e-6):
             raise ValueError(f"`fractions` add up to {total:g}. Make that 1, or leave `train` out to give it the rest.")
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise ValueError("`pixel_range` is the value of black and then a larger one of white, as in [0, 4095].")
         return self
 
 

@@ -10,7 +10,8 @@ tuning: {method: lora, rank: 16}  # add `bits: 4` for a card of 16 GB
 dataset:
   source: table
   path: data/table.csv  # or .tsv, .json, .jsonl, .parquet, .xlsx
-  kind: text            # or number, choice, point, action
+  # Each row's kind of answer is inferred from its gold. To name one for all rows:
+  # kind: text  # or number, choice, point, action
   # The columns image, question and answer (or label) are found by name. Map others:
   # columns: {image: Photo, answer: Defect, thought: Rationale}
   # For a file with only images and labels:

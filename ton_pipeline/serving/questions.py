@@ -13,9 +13,9 @@ from PIL import Image
 
 from ton_pipeline.data.checks import trim_question
 from ton_pipeline.data.files.cells import cell_text
-from ton_pipeline.data.records.chat import flatten
 from ton_pipeline.data.records.columns import Columns, Roles, names_of
 from ton_pipeline.data.records.image_cells import holds_image, read_images
+from ton_pipeline.data.records.layouts import flatten
 from ton_pipeline.data.records.options import letter_options, read_options
 from ton_pipeline.data.rows import BadRecordError, ImageSource, Row
 from ton_pipeline.data.settings import Records, Role

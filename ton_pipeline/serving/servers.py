@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ton_pipeline import machine
-from ton_pipeline.data.checks import MAX_IMAGES
+from ton_pipeline.data.limits import MAX_IMAGES
 from ton_pipeline.errors import TonError
 from ton_pipeline.serving.settings import ExportSettings
 

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 from ton_pipeline.data.examples import image_path, is_whole_png
 from ton_pipeline.data.rows import Context
-from ton_pipeline.data.schema import COPIES, EXAMPLES, GROUPS, ORIGINS, REJECTS
+from ton_pipeline.data.schema import COPIES, EXAMPLES, GROUPS, ORIGINS, REJECTS, SEEN, TURNS
 from ton_pipeline.data.settings import DatasetKeys, DatasetSection
-from ton_pipeline.data.survey import absent_files, file_hashes, notes_of, with_text_kinds
+from ton_pipeline.data.survey import absent_files, file_hashes, with_pinned_kinds
 from ton_pipeline.errors import TonError
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.job import Job, Metrics
@@ -21,8 +21,6 @@ class DatasetParams(Params):
     dataset: DatasetSection
     data_files: list[str]
     """The hash of each source's files."""
-    reading: list[str] = []
-    """The rules in `data.rows.NOTES` that change some row of its tables."""
     commits: dict[str, str | None] | None = None
 
     def pinned(self, commits: Commits) -> Self:
@@ -34,18 +32,18 @@ class DatasetParams(Params):
 class DatasetStage(Stage[DatasetParams]):
     """The source's rows in one schema, with each image normalised once, the splits made and bad rows set aside."""
 
+    version = 2
     level = "experiment"
     keys = DatasetKeys
-    tables = (EXAMPLES, ORIGINS, GROUPS, COPIES, REJECTS)
+    tables = (EXAMPLES, TURNS, ORIGINS, GROUPS, COPIES, SEEN, REJECTS)
     preview = Preview(EXAMPLES, ["split", "thought"])
-    quality_check = "train_test_overlap", "No held-out image is also a training image."
+    quality_check = "train_test_overlap", "No held-out example is also a training example."
 
     def plan(self, scope: Scope) -> Planned[DatasetParams]:
         project, options = scope.project, scope.keys(DatasetKeys).dataset
         calls = [name for source in options.sources() for name in (source.source, source.kind)]
-        hashes, notes = file_hashes(options, project), notes_of(options, project)
-        dataset = options if notes else with_text_kinds(options, hashes, project)
-        params = DatasetParams(dataset=dataset, data_files=hashes, reading=notes)
+        hashes = file_hashes(options, project)
+        params = DatasetParams(dataset=with_pinned_kinds(options, hashes, project), data_files=hashes)
         return Planned(params, calls=calls, absent=absent_files(options, project))
 
     def run(self, job: Job[DatasetParams]) -> Metrics:
@@ -53,7 +51,8 @@ class DatasetStage(Stage[DatasetParams]):
 
         options = job.params.dataset
         commits = {name: commit for name, commit in (job.params.commits or {}).items() if commit}
-        context = Context(job.project, options.common.seed, bool(options.common.limit), commits, job.warn)
+        common, optional = options.common, options.common.golds == "optional"
+        context = Context(job.project, common.seed, bool(common.limit), commits, job.warn, optional_golds=optional)
         metrics = ingest(options, context, job.out, job.progress)
         if file_hashes(options, job.project) != job.params.data_files:
             raise TonError("The data files changed while they were being read. Run again.")

@@ -3,28 +3,18 @@
 import ast
 import json
 import re
-from typing import Any, Self
+from typing import Any
 
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _LIST_OF_TEXTS = re.compile(rf"\[\s*(?:{_QUOTED}\s*(?:,\s*)?)+\]", re.DOTALL)
 _LIST_OF_NUMBERS = re.compile(r"\[\s*-?[\d.]+(?:\s*,\s*-?[\d.]+)+\s*\]")
+_LABEL = re.compile(r"(?:[\w./:&#-]{1,80}(?: [\w./:&#-]{1,80}){0,2})?(?<![\u3040-\u9fff]{12})")
 
 
 class Number(str):
     """A number of a JSON file, as it is written there: 1.10 is not 1.1."""
 
     __slots__ = ()
-
-
-class Noted(str):
-    """A cell that differs from what the file stores, with the name in `rows.NOTES` that says how."""
-
-    note: str
-
-    def __new__(cls, text: str, note: str) -> Self:
-        cell = super().__new__(cls, text)
-        cell.note = note
-        return cell
 
 
 def is_number(cell: Any) -> bool:
@@ -45,6 +35,11 @@ def cell_text(cell: Any) -> str:
     if isinstance(cell, bool):
         return json.dumps(cell)
     return "" if cell is None or cell != cell else str(cell)
+
+
+def is_label(cell: Any) -> bool:
+    """Whether a cell is empty, or is a name, a code or a date of at most three plain words."""
+    return bool(_LABEL.fullmatch(cell_text(cell).strip()))
 
 
 def as_list(cell: Any) -> list[Any] | None:

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ton_pipeline.data.files.cells import Noted
 from ton_pipeline.data.files.tables import Entry
 from ton_pipeline.errors import TonError
 
@@ -48,7 +47,7 @@ def named_classes(cells: dict[str, Any], names: dict[str, list[str]]) -> dict[st
     """Class numbers become their names. A test split often has -1, for a label that is withheld."""
 
     def name(number: int | None, known: list[str]) -> str | None:
-        return Noted(known[number], "class_names") if number is not None and 0 <= number < len(known) else None
+        return known[number] if number is not None and 0 <= number < len(known) else None
 
     return cells | {column: name(cells[column], known) for column, known in names.items()}
 

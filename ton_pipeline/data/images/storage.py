@@ -12,6 +12,7 @@ from pillow_heif import register_heif_opener
 
 from ton_pipeline.data.examples import image_path, is_whole_png
 from ton_pipeline.data.images.copies import thumbnail
+from ton_pipeline.data.images.depth import Depth, PixelRange, depth_of, eight_bit
 from ton_pipeline.data.rows import ImageSource
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.store.files import replacing
@@ -33,17 +34,22 @@ class BadImageError(Exception):
 @dataclass(frozen=True, slots=True)
 class StoredImage:
     original: str
-    """The hash of the pixels before scaling. Splits go by it, so `max_pixels` moves no row."""
+    """The hash of the pixels before scaling. Splits go by it, so neither `max_pixels` nor other images move a row."""
     stored: str
     size: tuple[int, int]
     """The width and height before scaling."""
     thumbnail: bytes
     dark: bool
+    depth: Depth | None
 
 
-def store_image(project: Project, source: ImageSource, max_pixels: int) -> StoredImage:
-    image = _read(source)
-    original = stored = _pixel_hash(image)
+def store_image(
+    project: Project, source: ImageSource, max_pixels: int, pixel_range: PixelRange | None = None
+) -> StoredImage:
+    """Without `pixel_range`, an image of more than 8 bits is scaled by the bits that it uses itself."""
+    image, alone, depth = _read(source, pixel_range)
+    original = _pixel_hash(alone)
+    stored = original if image is alone else _pixel_hash(image)
     whole = image.size
     if (scale := math.sqrt(max_pixels / (image.width * image.height))) < 1:
         size = max(1, int(image.width * scale)), max(1, int(image.height * scale))
@@ -54,36 +60,32 @@ def store_image(project: Project, source: ImageSource, max_pixels: int) -> Store
         with replacing(path) as draft:
             image.save(draft, "PNG", compress_level=1)
     brightest = max(band.getextrema()[1] for band in image.split())
-    return StoredImage(original, stored, whole, thumbnail(image), brightest < DARK)  # type: ignore[operator]
+    return StoredImage(original, stored, whole, thumbnail(image), brightest < DARK, depth)  # type: ignore[operator]
 
 
-def normalise(image: Image.Image) -> Image.Image:
+def normalise(image: Image.Image, pixel_range: PixelRange | None = None) -> Image.Image:
     """The image upright, in 8-bit RGB, with white behind any transparency."""
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _eight_bit(image)
+    if depth := depth_of(image):
+        image = eight_bit(image, pixel_range or depth.own_range)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scales to 8 bits. A 16-bit file often holds 10, 12 or 14, so its brightest pixel decides the scale."""
-    floats = image.convert("F")
-    lowest, highest = map(float, floats.getextrema())  # type: ignore[arg-type]
-    black = min(lowest, 0)
-    depths = (8, 10, 12, 13, 14, 16) if image.mode.startswith("I;16") else (1, 8, 10, 12, 13, 14, 16)
-    full = next((2**bits - 1 for bits in depths if highest - black < 2**bits - 0.5), highest - black)
-    return floats.point(lambda value: (value - black) * (255 / full) + 0.5).convert("L")
-
-
-def _read(source: ImageSource) -> Image.Image:
+def _read(source: ImageSource, pixel_range: PixelRange | None) -> tuple[Image.Image, Image.Image, Depth | None]:
+    """The image normalised on that range, the same on its own range, and its depth."""
     name = f"image {source.name}" if isinstance(source, Path) else "the image"
+
+    def both(image: Image.Image) -> tuple[Image.Image, Image.Image, Depth | None]:
+        alone, depth = normalise(_checked(image, name)), depth_of(image)
+        return normalise(image, pixel_range) if depth and pixel_range else alone, alone, depth
+
     try:
         if isinstance(source, Image.Image):
-            return normalise(_checked(source, name))
+            return both(source)
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            return normalise(_checked(image, name))
+            return both(image)
     except FileNotFoundError as error:
         raise BadImageError(f"there is no image file {source!s}") from error
     except UnidentifiedImageError as error:

@@ -8,6 +8,7 @@ from itertools import takewhile
 from string import ascii_lowercase
 from typing import Any
 
+from ton_pipeline.data.limits import MAX_COLUMN_NAME, MAX_COLUMNS
 from ton_pipeline.data.records.image_cells import holds_image
 from ton_pipeline.data.settings import Records, Role, column_name
 from ton_pipeline.errors import TonError, suggest
@@ -16,8 +17,9 @@ NAMES: dict[Role, tuple[str, ...]] = {
     "image": ("image", "images", "image_path", "image_file", "file_name", "filename", "file_names"),
     "question": ("question", "problem", "prompt", "query", "questions"),
     "answer": (
-        *("answer", "ground_truth", "solution", "label", "answers", "correct_answer"),
-        *("answer_index", "answer_idx", "correct_choice_idx", "answerkey", "bbox", "box", "point"),
+        *("answer", "ground_truth", "final_answer", "expected_answer", "solution", "label", "answers"),
+        *("correct_answer", "answer_index", "answer_idx", "correct_choice_idx", "answerkey", "bbox", "box", "point"),
+        *("target", "gold", "gold_answer"),
     ),
     "options": ("options", "choices"),
     "thought": ("thought", "thinking"),
@@ -25,11 +27,16 @@ NAMES: dict[Role, tuple[str, ...]] = {
 }
 """The columns that play each role by default. The first that exists wins."""
 _ANY_ROLE = {name for names in NAMES.values() for name in names}
+_OTHER_NAMES = {"instruction", "input", "output", "response", "completion", "messages", "conversations"}
 _BOXES = (
     *(("xmin", "ymin", "xmax", "ymax"), ("x_min", "y_min", "x_max", "y_max"), ("x1", "y1", "x2", "y2")),
     *(("left", "top", "right", "bottom"), ("x", "y", "w", "h"), ("x", "y", "width", "height"), ("x", "y")),
 )
 _NUMBERS = [str(number) for number in range(27)]
+_INSTEAD = {
+    "question": ", or give every row the same one with `dataset.question`",
+    "answer": ", or set `dataset.golds: optional` for prompts without answers",
+}
 Roles = dict[Role, list[str]]
 
 
@@ -61,16 +68,21 @@ class Columns:
 
     def header_score(self, cells: list[Any]) -> int:
         """How many of the wanted columns a row names."""
-        present, mapped = {column_name(cell) for cell in cells}, self._mapped
-        return sum(not present.isdisjoint(map(column_name, mapped.get(role, names))) for role, names in NAMES.items())
+        present = {column_name(cell) for cell in cells[:MAX_COLUMNS] if len(str(cell)) <= MAX_COLUMN_NAME}
+        wanted = (self._mapped.get(role, names) for role, names in NAMES.items())
+        return sum(not present.isdisjoint(map(column_name, names)) for names in wanted) + len(present & _OTHER_NAMES)
 
-    def roles(self, present: Sequence[str], names: dict[str, str]) -> Roles:
-        """The columns of each role. `names` is `names_of` the header, and `present` the flattened record's columns."""
+    def named(self, names: dict[str, str]) -> Roles:
+        """The columns that the user names for each role. `names` is `names_of` the header."""
         typed = {written.strip().casefold(): name for written, name in names.items()}
-        mapped = {
+        return {
             role: [typed.get(each.strip().casefold()) or column_name(each) for each in given]
             for role, given in self._mapped.items()
         }
+
+    def roles(self, present: Sequence[str], names: dict[str, str]) -> Roles:
+        """The columns of each role. `names` is `names_of` the header, and `present` the flattened record's columns."""
+        mapped = self.named(names)
         free = set(present) - {name for given in mapped.values() for name in given}
         found: Roles = {role: [name for name in known if name in free][:1] for role, known in NAMES.items()}
         found["image"] = found["image"] or _series(free, ["image_", "image"], _NUMBERS)
@@ -79,13 +91,15 @@ class Columns:
             or _series(free, ["option_", "choice_", "option", "choice"], _NUMBERS, fewest=2)
         )
         found["answer"] = found["answer"] or _series(free, ["answer_", "answer"], _NUMBERS)
+        if not found["answer"] and found["options"]:  # elsewhere `correct` may say whether a reply was right
+            found["answer"] = [name for name in ("correct", "correct_option") if name in free][:1]
         # Beside a box, `label` names the object.
         if not found["answer"] or (found["answer"] == ["label"] and self.options.kind == "point"):
             boxes = [list(box) for box in (("bbox",), ("box",), *_BOXES) if free.issuperset(box)]
             found["answer"] = boxes[0] if boxes else found["answer"]
         return found | mapped
 
-    def check(self, roles: Roles, cells: dict[str, Any]) -> None:
+    def check(self, roles: Roles, cells: dict[str, Any], *, needs_answer: bool) -> None:
         """Refuses a table that lacks a needed column. It may lack images, unless an unused column names some."""
         present = list(cells)
         needs_image = self.options.question or any(map(holds_image, cells.values()))
@@ -96,13 +110,18 @@ class Columns:
                 )
         if len(roles["split"]) > 1:
             raise TonError("dataset.columns.split: name one column.")
-        needed: dict[Role, object] = {"image": needs_image, "answer": True, "question": not self.options.question}
-        for role in needed:
-            if needed[role] and not roles[role]:
-                other = ", or give every row the same one with `dataset.question`" if role == "question" else ""
+        if not self.header_score(present) and not any(roles.values()):
+            raise TonError(
+                f"{self.origin} has no header with a column that is known. It starts with: {', '.join(present[:12])}. "
+                "If that is the first record, add a header such as `question,A,B,C,D,answer`. If it is the header, "
+                "name its columns, as in `dataset.columns: {question: YOUR_COLUMN, answer: YOUR_COLUMN}`."
+            )
+        needed = {"image": needs_image, "question": not self.options.question, "answer": needs_answer}
+        for role in NAMES:
+            if needed.get(role) and not roles[role]:
                 raise TonError(
                     f"{self.origin} has no `{role}` column among {', '.join(present[:30])}. "
-                    f"Name it, as in `dataset.columns: {{{role}: YOUR_COLUMN}}`{other}."
+                    f"Name it, as in `dataset.columns: {{{role}: YOUR_COLUMN}}`{_INSTEAD.get(role, '')}."
                 )
 
 

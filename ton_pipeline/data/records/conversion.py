@@ -7,16 +7,19 @@ from typing import Any
 
 from ton_pipeline.answers.accepted import accepted
 from ton_pipeline.answers.numbers import match_number
-from ton_pipeline.answers.scoring import LISTING
-from ton_pipeline.data.files.cells import Noted, Number, as_list, cell_text, is_number
+from ton_pipeline.data.files.cells import as_list, cell_text
 from ton_pipeline.data.files.tables import Entry
-from ton_pipeline.data.records.chat import Flat, flatten
-from ton_pipeline.data.records.columns import Columns, Roles, names_of
-from ton_pipeline.data.records.golds import final_answer, is_prose, read_gold, settle_decimal_mark
+from ton_pipeline.data.limits import check_columns, check_size
+from ton_pipeline.data.records.columns import NAMES, Columns, Roles, names_of
+from ton_pipeline.data.records.conversations import Cells
+from ton_pipeline.data.records.golds import is_words
 from ton_pipeline.data.records.image_cells import read_images
-from ton_pipeline.data.records.options import could_be_options, read_options
+from ton_pipeline.data.records.layouts import Flat, flatten
+from ton_pipeline.data.records.options import could_be_options, read_labels, read_options
+from ton_pipeline.data.records.targets import fill_target
+from ton_pipeline.data.records.unused import refuse_unused
 from ton_pipeline.data.rows import BadRecordError, Context, Row, split_name
-from ton_pipeline.data.settings import Records, column_name
+from ton_pipeline.data.settings import Records, Role, column_name
 from ton_pipeline.errors import TonError
 
 MAX_LABELS = 100
@@ -25,51 +28,78 @@ _names = functools.lru_cache(maxsize=256)(names_of)
 
 
 class Mapper:
+    """Reads the records of one file, or of one data set on the Hub."""
+
     def __init__(self, options: Records, context: Context, image_root: Path, origin: str) -> None:
         self.options, self.image_root, self.columns = options, image_root, Columns(options, origin)
-        self._understood, self._warn = context.columns, functools.cache(context.warn)
-        self._roles = functools.cache(lambda present, header: self.columns.roles(present, _names(header)))
+        self._understood, self._optional_golds = context.columns, context.optional_golds
+        self._roles = functools.lru_cache(256)(lambda present, header: self.columns.roles(present, _names(header)))
+        self._named = functools.lru_cache(256)(lambda header: self.columns.named(_names(header)))
+        self._unused = {column_name(name) for name in options.unused or ()}
+        self._every_column: set[str] = set()
 
     def rows(self, entries: Iterable[Entry], split: str = "train") -> Iterator[Row]:
         """The records as rows. The first sound one must have the needed columns. A later one without is rejected."""
         illustrated: bool | None = None
         for entry in entries:
-            names = _names(header := tuple(entry.cells))
             try:
-                if entry.problem:
-                    raise BadRecordError(entry.problem)
-                flats = flatten({names[written]: value for written, value in entry.cells.items()})
+                flats, aside = self._flatten(entry)
             except BadRecordError as error:
                 yield Row([], "", "", split=split, where=entry.where, problem=str(error))
                 continue
             for number, flat in enumerate(flats, 1):
-                roles = self._roles(tuple(flat.cells), header)
+                roles = self._roles(tuple(flat.cells), header := tuple(entry.cells))
                 if illustrated is None:
-                    illustrated = self._check(roles, flat, names)
-                row = Row([], "", "", split=split, where=entry.where + f" question {number}" * (len(flats) > 1))
-                row.note(*flat.notes, *["columns"] * any(name != column_name(each) for each, name in names.items()))
+                    illustrated = self._check(roles, flat, _names(header))
+                where = entry.where + f" question {number}" * (len(flats) > 1)
+                row = Row([], "", "", split=split, where=where, history=flat.history)
                 try:
-                    self._fill(row, flat.cells, roles)
-                    if bool(row.images) != illustrated and not self.options.image_optional:
-                        self._refuse(row)
+                    self._fill(row, flat, roles)
+                    self._check_images(row, flat, illustrated=illustrated)
                 except BadRecordError as error:
                     row.problem = str(error)
+                row.columns |= {name: _own(cell) for name, cell in aside.items()}
                 yield row
+
+    def _flatten(self, entry: Entry) -> tuple[list[Flat], Cells]:
+        """The entry's flat records, and the cells that the user has set aside."""
+        if entry.problem:
+            raise BadRecordError(entry.problem)
+        check_size(entry.where, entry.cells)
+        self._every_column.update(entry.cells)
+        check_columns(self.columns.origin, len(self._every_column))
+        names = _names(header := tuple(entry.cells))
+        cells = {names[written]: cell for written, cell in entry.cells.items()} | self._fields(entry.cells)
+        aside = {name: cells.pop(name) for name in self._unused.intersection(cells)}
+        return flatten(cells, verbatim=self._optional_golds, mapped=self._named(header)), aside
+
+    def _fields(self, cells: Cells) -> Cells:
+        """The fields of objects that the user names with dots, as in `request.text`."""
+        fields = {}
+        for given in self.options.columns.values():
+            for path in [given] if isinstance(given, str) else given:
+                cell: Any = cells
+                for step in path.split("."):
+                    cell = cell.get(step) if isinstance(cell, dict) else None
+                if "." in path and cell is not None:
+                    fields[column_name(path)] = cell
+        return fields
 
     def _check(self, roles: Roles, flat: Flat, names: dict[str, str]) -> bool:
         """Returns whether the record has a column of images."""
-        self.columns.check(roles, flat.cells)
-        if not roles["image"] and not self.options.image_optional:
-            self._warn(
-                f"{self.columns.origin} has no `image` column, so its questions are asked as text alone. If that is "
-                "meant, `dataset.image_optional: true` ends this warning. If not, set `dataset.columns.image`."
-            )
+        has_reply = flat.from_conversation or flat.reply
+        self.columns.check(roles, flat.cells, needs_answer=not (self._optional_golds or has_reply))
         written = {name: each for each, name in names.items()}
-        used = {role: [written.get(name, "the conversation") for name in found] for role, found in roles.items()}
-        self._understood.setdefault(self.columns.origin, {role: found for role, found in used.items() if found})
+        made = "the conversation" if flat.from_conversation else "several columns"
+        used = {role: [written.get(name, made) for name in found] for role, found in roles.items() if found}
+        self._understood.setdefault(self.columns.origin, {**used})
         return bool(roles["image"])
 
-    def _refuse(self, row: Row) -> None:
+    def _check_images(self, row: Row, flat: Flat, *, illustrated: bool) -> None:
+        """Rows with and without images mix only where the user says so, or in a log of conversations."""
+        may_mix = self.options.image_optional or (flat.from_conversation and (self._optional_golds or not flat.is_last))
+        if may_mix or bool(row.images) == illustrated:
+            return
         if not row.images:
             raise BadRecordError("the row has no image. To ask it as text alone, set `dataset.image_optional: true`")
         raise TonError(
@@ -77,44 +107,29 @@ class Mapper:
             "set `dataset.image_optional: true` to take both kinds."
         )
 
-    def _fill(self, row: Row, cells: dict[str, Any], roles: Roles) -> None:
-        given = {role: [cells.get(name) for name in names] for role, names in roles.items()}
+    def _fill(self, row: Row, flat: Flat, roles: Roles) -> None:
+        given = {role: [flat.cells.get(name) for name in names] for role, names in roles.items()}
         text = {role: "\n".join(filter(None, map(cell_text, given[role]))) for role in ("question", "thought", "split")}
-        row.note(*(cell.note for role in given for cell in given[role] if isinstance(cell, Noted)))
-        row.note(*["columns"] * any(len(given[role]) > 1 for role in ("question", "thought", "answer")))
+        row.note(*sorted(flat.notes))
+        row.verbatim, row.is_last = self._optional_golds, flat.is_last
         row.question, row.split = self.options.question or text["question"], split_name(text["split"]) or row.split
         row.thought = text["thought"].strip().removeprefix("<think>").removesuffix("</think>")
         row.images = [image for cell in given["image"] for image in read_images(cell, self.image_root)]
-        if any(isinstance(cell, str) for cell in given["image"]) and any(isinstance(i, bytes) for i in row.images):
-            row.note("inline_images")
-        self._answer(row, given["answer"], roles["answer"])
+        _refuse_objects(row, roles["question"], given["question"])
+        read = fill_target(row, flat, roles, self.options, replies_are_golds=not self._optional_golds)
         offered = self._options(row, given["options"], roles["options"])
         used = {name for role, names in roles.items() for name in names if role != "options" or offered}
-        row.columns = {name: _own(value) for name, value in cells.items() if name not in used}
-        if self.options.kind == "number" and not row.options and any(map(is_prose, accepted(row.answer))):
-            row.note("unusable")
+        row.columns = {name: _own(cell) for name, cell in flat.cells.items() if name not in used}
+        if self.options.kind == "number" and not row.options and any(map(is_words, accepted(row.answer))):
             raise BadRecordError(f"the answer is prose, with no boxed or final number: {row.answer[:60]}")
 
-    def _answer(self, row: Row, cells: list[Any], names: list[str]) -> None:
-        options, cell = self.options, cells[0] if len(cells) == 1 else cells
-        if options.kind not in ("auto", *LISTING):  # such a kind reads its gold itself
-            answer, thought = final_answer(text) if "</a" in (text := cell_text(cell)) else (None, "")
-            row.answer, row.thought = text if answer is None else answer, row.thought or thought
-            return
-        if options.label_names:
-            cell = _class_name(cell_text(cell).strip(), options.label_names)
-        corners = len(cells) in (2, 4) and not any(word in name for name in names for word in ("answer", "label"))
-        if options.kind == "auto" and (corners or names in (["bbox"], ["box"], ["point"]) or options.coordinates):
-            row.kind = "point"
-        if (row.kind or options.kind) == "point" and len(cells) > 1:
-            cell = [Number(cell_text(each).strip().replace(",", ".")) for each in cells]
-            row.sized_box = names[-1].split("_")[-1] in ("h", "height")
-        row.typed_number = is_number(cell)
-        read_gold(row, cell, row.kind or options.kind, plural=len(cells) > 1 or names == ["answers"])
-        mark, kind = getattr(options, "decimal", "."), row.kind or options.kind
-        numeric = kind in ("auto", "number") or (kind == "text" and mark is None)
-        if numeric and not row.typed_number and settle_decimal_mark(row, mark, kind):
-            self._warn('Answers such as `2,5` are matched as text. If they are numbers, set `dataset.decimal: ","`.')
+        known = {*used, *read, *flat.read, *roles["options"], *NAMES["answer"], *self._unused}
+        unread = flat.cells | (flat.reply.unread if flat.reply else {})
+        if unused := {name: cell for name, cell in unread.items() if name not in known}:
+            settled: set[Role] = {role for role in ("options", "thought") if role in self.options.columns}
+            settled |= {"image"} if roles["image"] or self.options.image_optional else set()
+            settled |= {"thought"} if row.thought or not row.answer else set()
+            refuse_unused(row, unused, settled, roles)
 
     def _options(self, row: Row, cells: list[Any], names: list[str]) -> bool:
         """Whether the cells are options. Where the user asks for numbers and the gold is one, they are not shown."""
@@ -127,14 +142,18 @@ class Mapper:
         options = read_options(cells)
         if self.options.kind == "number" and any(match_number(row.answer, option) for option in options):
             return False
-        row.options = options or None
+        row.options, row.option_labels = options or None, read_labels(cells[0]) if listed else ()
         return True
 
 
-def _class_name(number: str, names: list[str]) -> str:
-    if not number.isdecimal() or int(number) >= len(names):
-        raise BadRecordError(f"the answer `{number[:60]}` is not a position in `label_names`, counted from 0")
-    return names[int(number)]
+def _refuse_objects(row: Row, names: list[str], cells: list[Any]) -> None:
+    for name, cell in zip(names, cells, strict=True):
+        first = cell[0] if isinstance(cell, list) and cell else cell
+        if isinstance(first, dict):
+            raise TonError(
+                f"{row.where}: the column `{name}` holds objects, with the fields {', '.join(list(first)[:12])}. "
+                f"Name the field that is text, as in `dataset.columns: {{question: {name}.FIELD}}`."
+            )
 
 
 def offer_labels(rows: list[Row]) -> None:

@@ -13,36 +13,16 @@ from ton_pipeline.answers.completion import read_completion
 from ton_pipeline.answers.numbers import has_value
 from ton_pipeline.answers.points import read_point
 from ton_pipeline.data.files.cells import as_list, cell_text, is_number
-from ton_pipeline.data.rows import BadRecordError, Row
+from ton_pipeline.data.records.solutions import final_answer
+from ton_pipeline.data.rows import Row
 from ton_pipeline.errors import TonError
 
-_BOXED = re.compile(r"\\boxed\s*\{((?:[^{}]|\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\})*)\}")
-_CONCLUSION = re.compile(
-    r"(?:^####(?!#)|\b(?:final |correct )?answer(?: is\b:?|\**:\**)|\bfinal answer\**\n)\s*(\S[^\n]{0,59})\Z",
-    re.IGNORECASE | re.MULTILINE,
-)
 _POINTING = re.compile(r"\b(?:point (?:to|at|out)|click|tap|locate|bounding box|bbox)\b", re.IGNORECASE)
+_ASKS_FOR_A_CODE = re.compile(
+    r"\b(?:code|zip|postcode|pin|id|serial|phone|binary|bits?|string|digits)\b", re.IGNORECASE
+)
 _COMMA_DECIMAL = re.compile(r"\s*[-+]?(\d+|\d{1,3}(\.\d{3})+),\d+(?![\d,.])\D*")
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\D*")
-
-
-def final_answer(text: str) -> tuple[str | None, str]:
-    """The answer that a text marks as its result, if it marks one, and the working."""
-    text = text.strip()
-    if "<" in text and (tagged := read_completion(text, actions=True)).answer is not None:
-        return final_answer(tagged.answer)[0] or tagged.answer, tagged.thought or ""
-    if text.startswith("<think>") and text.count("think>") == 2 and "</think>" in text:
-        thought, _, reply = text.removeprefix("<think>").partition("</think>")
-        return final_answer(reply)[0] or reply.strip(), thought
-    if (boxes := _BOXED.findall(text)) and re.search(r"\w", _BOXED.sub("", text)):
-        if len({box.replace(" ", "") for box in boxes}) > 1:
-            raise BadRecordError("the worked solution has several different boxed answers")
-        return boxes[0].strip(), text
-    if found := _CONCLUSION.search(text):
-        working = re.sub(r"<<[^<>]*>>", "", text[: found.start()]).strip()  # GSM8K's notes for a calculator
-        sentence = working if found[0].startswith("#") else text
-        return found[1].strip().removesuffix(".").strip("* "), sentence if len(working.split()) > 3 else ""
-    return None, ""
 
 
 def read_gold(row: Row, cell: Any, kind: str, *, plural: bool = False) -> None:
@@ -95,34 +75,37 @@ def _without_float_noise(text: str) -> str:
     return f"{value:.15g}" if re.search(r"(0{8}|9{8})\d{1,2}$", text) and len(text) > 16 else text
 
 
-def settle_decimal_mark(row: Row, mark: str | None, kind: str) -> bool:
-    """Rewrites the answer with a decimal point. Returns whether an answer such as `2,5` is left as text."""
+def settle_decimal_mark(row: Row, mark: str | None, kind: str) -> None:
+    """Rewrites the answer with a decimal point, or stops where nothing says what its comma means."""
     if mark == ",":
-        row.answer = write_gold([_with_point(row, answer, kind) for answer in accepted(row.answer)])
-    elif mark is None and kind == "number" and _COMMA_DECIMAL.fullmatch(row.answer):
-        reading = "a decimal comma, or one between thousands" if _THOUSANDS.fullmatch(row.answer) else "a decimal comma"
+        row.answer = write_gold([_with_point(answer, kind) for answer in accepted(row.answer)])
+    elif mark is None and kind == "number":
+        refuse_decimal_comma(row.answer, row.where)
+
+
+def refuse_decimal_comma(answer: str, where: str) -> None:
+    if _COMMA_DECIMAL.fullmatch(answer):
+        reading = "a decimal comma, or one between thousands" if _THOUSANDS.fullmatch(answer) else "a decimal comma"
         raise TonError(
-            f"{row.where}: the answer `{row.answer.strip()}` has {reading}. "
+            f"{where}: the answer `{answer.strip()}` has {reading}. "
             'Say which mark is the decimal one, with `dataset.decimal: ","` or `dataset.decimal: "."`.'
         )
-    return mark is None and bool(_COMMA_DECIMAL.fullmatch(row.answer)) and not _THOUSANDS.fullmatch(row.answer)
 
 
-def _with_point(row: Row, answer: str, kind: str) -> str:
+def _with_point(answer: str, kind: str) -> str:
     """Makes a decimal comma a point. A point is dropped only between thousands: `0.125` and `1234.567` keep theirs."""
     whole = re.sub(r"(?<![\d.])[1-9]\d{0,2}(?:\.\d{3})+(?![\d.])", lambda found: found[0].replace(".", ""), answer)
-    if re.search(r"\d\.\d{3}(?!\d)", whole):
-        row.note("decimal")
     pointed = re.sub(r"(?<=\d),(?=\d)", ".", whole)
     return pointed if kind == "number" or has_value(pointed) else answer
 
 
-def is_prose(answer: str) -> bool:
+def is_words(answer: str) -> bool:
+    """Whether an answer is several words, and no number."""
     return not has_value(answer) and len(re.findall(r"(?<![\\\w])[^\W\d_]{2,}(?=[ ,.]|$)", answer)) >= 3
 
 
 def kind_of(row: Row) -> str:
-    """Infers a row's kind of answer from its gold. A number with a leading zero is a code, and so is text."""
+    """Infers a row's kind of answer from its gold."""
     answers = accepted(row.answer)
     if (options := options_in(row.question)) and all(_is_letter(answer, len(options)) for answer in answers):
         return "choice"
@@ -130,8 +113,15 @@ def kind_of(row: Row) -> str:
         return "action"
     if all(map(_is_unit_point, answers)):
         return "point"
-    numbers = all(has_value(answer) and not re.match(r"0\d|\d+/\d+/|\d+[-–]\d", answer) for answer in answers)
+    numbers = all(has_value(answer) and not _is_code(answer, row) for answer in answers)
     return "number" if numbers and re.search(r"\d", row.answer) else "text"
+
+
+def _is_code(answer: str, row: Row) -> bool:
+    """A date, a range, or digits that start with a zero. A question in text may have its result padded, as in AIME."""
+    if re.fullmatch(r"0\d+", answer) and not row.images:
+        return answer in re.findall(r"\d+", row.question) or bool(_ASKS_FOR_A_CODE.search(row.question))
+    return bool(re.match(r"0\d|\d+/\d+/|\d+[-–]\d", answer))
 
 
 def _is_letter(answer: str, count: int) -> bool:

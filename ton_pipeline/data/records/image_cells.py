@@ -15,7 +15,11 @@ _BASE64 = re.compile(r"data:[\w/+.-]*;base64,|(?=(?:/9j/|iVBOR|R0lGO|UklGR|Qk[0-
 
 
 def is_image(text: str) -> bool:
-    return text.strip().lower().endswith(SUFFIXES) or bool(_BASE64.match(text))
+    return text.rstrip()[-8:].lower().endswith(SUFFIXES) or is_base64(text)
+
+
+def is_base64(text: str) -> bool:
+    return bool(_BASE64.match(text))
 
 
 def holds_image(cell: Any) -> bool:

@@ -1,7 +1,7 @@
 """Multiple choice: a row's options go into its question, and its gold becomes their letter."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase as LETTERS
@@ -13,9 +13,10 @@ from ton_pipeline.answers.numbers import has_value
 from ton_pipeline.answers.text import plain, unwrapped
 from ton_pipeline.data.files.cells import as_list, cell_text
 from ton_pipeline.data.rows import BadRecordError, Row
+from ton_pipeline.errors import TonError
 
-RARE = 20
-"""A gold that only works as an index is a mistake, where this many times as many golds of its form are texts."""
+EVIDENCE = 1 / 3
+"""To rule out a reading takes this share of the golds that one option would have, were they spread evenly."""
 _YES_OR_NO = {"true": "yes", "false": "no"}
 _MEANINGS = {"letter": "a letter", "text": "an option's text", "index0": "an index from 0", "index1": "an index from 1"}
 
@@ -32,6 +33,15 @@ def read_options(cells: Sequence[Any]) -> list[str]:
     if all(label and label[0] == n and label[1] for n, label in enumerate(labels)):
         return [re.sub(r"^.*?[)\].:-]+\s*", "", option, count=1) for option in options]
     return options
+
+
+def read_labels(cell: Any) -> list[str]:
+    """What the file calls each option, as the `1` to `4` of some of ARC's rows."""
+    if isinstance(cell, dict):
+        labels = cell.get("label") or [] if isinstance(cell.get("text"), list) else sorted(cell)
+    else:
+        labels = [item.get("label") for item in as_list(cell) or () if isinstance(item, dict)]
+    return [cell_text(label).strip() for label in labels]
 
 
 def could_be_options(cells: Sequence[Any], gold: str) -> bool:
@@ -60,6 +70,8 @@ class Readings:
 
     form: str
     letters: dict[str, str]
+    options: int
+    where: str
 
 
 def letter_options(row: Row) -> None:
@@ -77,6 +89,8 @@ def offer(row: Row, only: str | None) -> Readings:
     """Puts the options in the question, and makes the gold their letter."""
     letter_options(row)
     options = row.options or []
+    if only is None and row.answer in row.option_labels:
+        row.answer, only = LETTERS[list(row.option_labels).index(row.answer) % len(LETTERS)], "letter"
     parts = [unwrapped(part) for part in accepted(row.answer)]
     ways = [parts, sorted(several_letters(row.answer)), [_YES_OR_NO.get(row.answer.lower(), "")]]
     readings = ({name: found for name, found in _readings(way, options) if only in (None, name)} for way in ways)
@@ -86,9 +100,9 @@ def offer(row: Row, only: str | None) -> Readings:
     if set(letters.values()) != {row.answer}:
         row.note("options")
     row.answer, row.kind = next(iter(letters.values())), "choice"
-    if row.typed_number:
-        return Readings("integer", dict(sorted(letters.items())))  # an index comes first
-    return Readings("digits" if all(map(str.isdecimal, parts)) else "other", letters)
+    is_digits = only is None and (row.typed_number or all(map(str.isdecimal, parts)))
+    form = "other" if not is_digits else "integer" if row.typed_number else "digits"
+    return Readings(form, letters, len(options), row.where)
 
 
 def _readings(parts: list[str], options: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -112,20 +126,27 @@ def _positions(gold: str, options: Sequence[str]) -> dict[str, int]:
     return found
 
 
-def settle(golds: Sequence[Readings]) -> tuple[list[str | None], str | None]:
-    """The letter of each gold of a source, by the reading that fits most golds of its form, and a warning on a tie."""
-    fitting = Counter((gold.form, name) for gold in golds for name in gold.letters)
-    letters: list[str | None] = []
-    warning = None
+def settle(golds: Sequence[Readings]) -> list[str]:
+    """The letter of each gold of a source. It stops where the golds do not show how they are meant."""
+    by_form = defaultdict[str, list[Readings]](list)
     for gold in golds:
-        support = {name: fitting[gold.form, name] for name in gold.letters}
-        best = max(support, key=support.__getitem__)
-        stray = best.startswith("index") and RARE * support[best] <= fitting[gold.form, "text"]
-        letters.append(None if stray else gold.letters[best])
-        for other in support:
-            if support[other] == support[best] and gold.letters[other] != gold.letters[best]:
-                warning = (
-                    f"The answer of a multiple-choice row could be {_MEANINGS[best]} or {_MEANINGS[other]}, and was "
-                    f"read as the first. Say which with `dataset.option_answers: {best}` or `{other}`."
-                )
-    return letters, warning
+        by_form[gold.form].append(gold)
+    meanings = {form: _meaning(its) for form, its in by_form.items()}
+    return [gold.letters.get(meanings[gold.form] or "") or next(iter(gold.letters.values())) for gold in golds]
+
+
+def _meaning(golds: list[Readings]) -> str | None:
+    """The reading that fits all of these golds, where each rival is ruled out by more than a stray row or two."""
+    if golds[0].form == "other" and all(len(set(gold.letters.values())) == 1 for gold in golds):
+        return None  # letters and texts may mix
+    enough = EVIDENCE * sum(1 / gold.options for gold in golds)
+    misfits = {name: sum(name not in gold.letters for gold in golds) for name in _MEANINGS}
+    best, *rivals = sorted(_MEANINGS, key=misfits.__getitem__)
+    for rival in rivals:
+        differs = (gold for gold in golds if gold.letters.get(rival) not in (None, gold.letters.get(best)))
+        if (misfits[best] or misfits[rival] < enough) and (gold := next(differs, None)):
+            raise TonError(
+                f"{gold.where}: the answer could be {_MEANINGS[best]} or {_MEANINGS[rival]}, and the other rows do not "
+                f"settle it. Say which with `dataset.option_answers: {best}` or `dataset.option_answers: {rival}`."
+            )
+    return best

@@ -7,6 +7,7 @@ from pathlib import Path
 from ton_pipeline.data.rows import Context, Row, Stream
 from ton_pipeline.data.settings import Own, Source
 from ton_pipeline.errors import TonError
+from ton_pipeline.example import Turn
 from ton_pipeline.plugins import load_plugin
 from ton_pipeline.project import Project
 
@@ -26,6 +27,8 @@ def _read_own(options: Own, project: Project) -> Iterable[Row]:
             raise TonError(f"{options.source} yielded a {type(row).__name__}. Yield `ton_pipeline.Row` objects.")
         images = row.images if isinstance(row.images, list | tuple) else [row.images]
         row.images = [project.path(str(image)) if isinstance(image, str | Path) else image for image in images]  # type: ignore[misc]
-        row.answer, row.where = str(row.answer), row.where or f"{options.source} row {number}"
+        row.answer = "" if row.answer is None else str(row.answer)
+        row.history = tuple(Turn(*turn) for turn in row.history)
+        row.where = row.where or f"{options.source} row {number}"
         row.options = [str(option) for option in row.options] if row.options else None
         yield row

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
-from ton_pipeline.data.files.folders import USUAL, files_in, split_of_folders, split_of_table, usual_split
+from ton_pipeline.data.files.folders import files_in, split_of_folders, split_of_table, usual_split
 from ton_pipeline.data.files.parquet import parquet_entries, shuffled_entries
 from ton_pipeline.data.files.tables import read_entries
 from ton_pipeline.data.records.conversion import Mapper, offer_labels
@@ -62,11 +62,8 @@ def _parquet(options: Table, context: Context, path: Path, files: list[Path]) ->
 
     def rows(split: str, *, shuffled: bool) -> Iterator[Row]:
         own = splits[split]
-        plain = {split_name(name) for name in (re.split(r"[-_.]", own[0].name)[0], own[0].parent.name)}
         entries = shuffled_entries(own, context.seed, context.project.cache) if shuffled else parquet_entries(own)
-        for row in mapper.rows(entries, split):
-            row.note(*["split"] * (split != "train" and split not in plain.intersection(USUAL)))
-            yield row
+        yield from mapper.rows(entries, split)
 
     firsts = (entry for files in splits.values() if (entry := next(parquet_entries(files), None)))
     if options.offer_labels or "split" in options.columns or any("split" in map(str.lower, e.cells) for e in firsts):

@@ -27,7 +27,7 @@ columns:
   example_id: A hash of the example's pixels and question.
   split: train, validation, test, or the name of an out-of-domain split.
   question: The question, without image markers.
-  answer: The gold answer, as typed. Several accepted answers are a JSON list, and an option is its letter.
+  answer: The gold answer, as typed. Several accepted answers are a JSON list, and an option is its letter. Empty where there is none.
   predicted_answer: The final answer that was read from the completion. NULL if it has none or was cut off, and for a row with no gold if it has no short one.
   stopped: The thought was ended early.
   elicited: No rule found an answer in the reply, so `predicted_answer` is what the model said when it was asked for it.
@@ -35,6 +35,11 @@ columns:
   train_image_hash: The training image of which it is a copy.
   kind: How the answer is matched.
   thought: The text of the think block.
+  position: The turn's place in its conversation, from 0.
+  role: system, user or assistant.
+  turns.text: The message, as it was logged.
+  turns.images: How many of the example's images the turn shows. The turns take them in order.
+  matched_by: image, copy for a resized or compressed one, or text for a question that has no image.
   examples.thought: The thought that the source brought, if any.
   group_id: The value of dataset.group_by, or the group that the source gave, such as an episode, or else the image.
   stale_reason: Why the results are not current.

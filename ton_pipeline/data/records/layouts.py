@@ -1,0 +1,225 @@
+"""Turns a record of any layout into flat ones, each with one question, what came before it, and any reply."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ton_pipeline.data.files.cells import cell_text, is_label
+from ton_pipeline.data.records.columns import NAMES
+from ton_pipeline.data.records.conversations import (
+    CONVERSATIONS,
+    REPLIES,
+    SYSTEM_PROMPTS,
+    Cells,
+    Conversation,
+    Message,
+    find_conversation,
+    read_reply,
+)
+from ton_pipeline.data.records.instructions import is_boilerplate, without_format_requests
+from ton_pipeline.data.rows import BadRecordError
+from ton_pipeline.data.settings import Role
+from ton_pipeline.example import Turn
+from ton_pipeline.hashing import draw
+
+Mapped = Mapping[Role, Sequence[str]]
+"""The columns that the user names for each role."""
+PASSAGES = ("instruction", "context", "passage", "paragraph", "story", "narrative", "article", "body")
+"""Columns that are put before the question, in this order, unless they hold only a label."""
+_GOLDS = ("ground_truth", *NAMES["answer"])
+_WRONG_ANSWER = re.compile(r"(?:(?:incorrect|wrong)_?(?:answer|option|choice)|distractor)(?:s|_?\d+)")
+
+
+@dataclass
+class Flat:
+    cells: Cells
+    history: tuple[Turn, ...] = ()
+    reply: Message | None = None
+    from_conversation: bool = False
+    is_last: bool = True
+    """No later question of its conversation follows."""
+    read: set[str] = field(default_factory=set)
+    """Columns that are still among the cells, though what they hold has been used."""
+    notes: set[str] = field(default_factory=set)
+
+
+def flatten(cells: Cells, *, verbatim: bool = False, mapped: Mapped | None = None) -> list[Flat]:
+    """The record's questions. `cells` has its keys in lower case. With `verbatim`, no word is dropped from them."""
+    mapped = mapped or {}
+    has_question = any(isinstance(cells.get(name), str) for name in NAMES["question"])
+    others = () if has_question or "question" in mapped else cells
+    if conversation := find_conversation(cells, [*mapped.get("question", ()), *CONVERSATIONS, *others]):
+        flats = _questions(conversation, cells, mapped, verbatim=verbatim)
+    else:
+        flats = [_single(each, mapped) for each in _listed_pairs(cells)]
+    for flat in flats:
+        if "question" not in mapped:
+            _join_passages(flat)
+        if "options" not in mapped:
+            _offer_wrong_answers(flat, mapped)
+        if not verbatim:
+            _drop_format_requests(flat, mapped)
+        flat.notes |= {"pairs"} if len(flats) > 1 else set()
+    return flats
+
+
+def _listed_pairs(cells: Cells) -> list[Cells]:
+    """A list of objects with a question each, or a list of questions beside a list of answers."""
+    for key, pairs in cells.items():
+        if isinstance(pairs, list) and pairs and all(isinstance(pair, dict) for pair in pairs):
+            names = {"user": "question", "assistant": "answer", "q": "question", "a": "answer"}
+            renamed = [{names.get(name.lower(), name.lower()): value for name, value in p.items()} for p in pairs]
+            if "question" in renamed[0] and "question" not in cells:
+                rest = {name: value for name, value in cells.items() if name != key}
+                return [rest | pair for pair in renamed]
+    lists = [name for name in ("question", "questions", "answer", "answers") if isinstance(cells.get(name), list)]
+    if len(lists) == 2 and lists[0].startswith("question") and len(cells[lists[0]]) > 1:
+        if len(cells[lists[0]]) != len(cells[lists[1]]):
+            raise BadRecordError("the record's lists of questions and of answers differ in length")
+        return [cells | {name: cells[name][n] for name in lists} for n in range(len(cells[lists[0]]))]
+    return [cells]
+
+
+def _single(cells: Cells, mapped: Mapped) -> Flat:
+    """A record whose question is in a column, as in a table or in Alpaca's layout."""
+    taken = {name for names in mapped.values() for name in names}
+    flat, free = Flat(dict(cells)), {name: cell for name, cell in cells.items() if name not in taken}
+    if isinstance(question := free.get("question"), dict) and "stem" in question:  # as in ARC and CommonsenseQA
+        flat.cells |= {"question" if name == "stem" else name: cell for name, cell in question.items()}
+    parts = [name for name in ("instruction", "input") if name in free]
+    if parts and "question" not in mapped and free.keys().isdisjoint(NAMES["question"]):
+        texts = [flat.cells.pop(name) for name in parts]
+        nested = next((text for text in texts if isinstance(text, dict)), None)
+        flat.cells["question"] = nested or "\n".join(filter(str.strip, map(cell_text, texts)))
+    if system := next((name for name in SYSTEM_PROMPTS if not is_label(free.get(name))), None):
+        flat.history, flat.read = (Turn("system", cell_text(free[system])),), {system}
+    pairs = free.get("history")
+    if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        for asked, replied in pairs:
+            flat.history += Turn("user", cell_text(asked)), Turn("assistant", cell_text(replied))
+        flat.read.add("history")
+    if reply := next((name for name in REPLIES if name in free), None):
+        flat.reply = next(reversed(read_reply(free[reply])), Message("assistant", ""))
+        flat.read.add(reply)
+    return flat
+
+
+def _questions(conversation: Conversation, cells: Cells, mapped: Mapped, *, verbatim: bool) -> list[Flat]:
+    """A flat record for the conversation's last question, and for each earlier one that can be an example."""
+    messages, rest = conversation.messages, _other_cells(cells, conversation)
+    _check_order([message.role for message in messages if message.role != "system"], verbatim=verbatim)
+    image_column = _place_images(messages, rest)
+    asked = [n for n, message in enumerate(messages) if message.role == "user"]
+    names = [name for name in _GOLDS if name != "label" or conversation.is_request] if "answer" not in mapped else []
+    golds = [name for name in mapped.get("answer", names) if cell_text(rest.get(name)).strip()]
+    if "answer" not in mapped:
+        rest["answer"] = rest[golds[0]] if golds else None
+    if isinstance(cells.get("reward_model"), dict):
+        del rest["ground_truth"]
+    # The user's gold belongs to the last question. The logged reply to an earlier one does not stand in for a gold.
+    only_last = conversation.is_request or (bool(golds) and not verbatim)
+    question_column = next((name for name in mapped.get("question", ()) if name in conversation.columns), "question")
+
+    flats = []
+    for n in asked[-1:] if only_last else asked:
+        reply = next((each for each in messages[n + 1 : n + 2] if each.role == "assistant"), None)
+        is_last = n == asked[-1]
+        if not (is_last or (reply and reply.sound)):
+            continue
+        own = rest | {question_column: messages[n].text} | ({} if is_last else dict.fromkeys([*golds, "answer"]))
+        if image_column:
+            own[image_column] = [image for message in messages[: n + 1] for image in message.images]
+        history = tuple(_as_turn(message) for message in messages[:n])
+        reply = reply if reply and reply.sound else None
+        flats.append(Flat(own, history, reply, True, is_last, {*SYSTEM_PROMPTS, *golds[:1]}))
+    return flats
+
+
+def _other_cells(cells: Cells, conversation: Conversation) -> Cells:
+    """The cells beside the conversation, with those that verl keeps in objects."""
+    rest = {name: cell for name, cell in cells.items() if name not in (*conversation.columns, "reward_model")}
+    extra = rest.pop("extra_info", None)
+    if isinstance(reward := cells.get("reward_model"), dict):
+        extra = extra if isinstance(extra, dict) else {}
+        rest = {name: cell for name, cell in extra.items() if name not in ("question", "answer")} | rest
+        rest["ground_truth"] = reward.get("ground_truth")
+    return rest
+
+
+def _check_order(roles: list[str], *, verbatim: bool) -> None:
+    """A log may open with the assistant's greeting, or have two turns of the user's in a row."""
+    in_turn = all(role == ("user", "assistant")[n % 2] for n, role in enumerate(roles))
+    if "user" not in roles or not (in_turn or (verbatim and {"user", "assistant"}.issuperset(roles))):
+        raise BadRecordError("the conversation is not a question and its reply, or several of those in turn")
+
+
+def _place_images(messages: list[Message], cells: Cells) -> str | None:
+    """Gives the images of a column to the turns that show them, and returns the column for a question's images."""
+    asked = [message for message in messages if message.role == "user"]
+    column = next((name for name in NAMES["image"] if cells.get(name)), None)
+    if column is None:
+        return "image" if any(message.images for message in messages) else None
+    listed = list(cells[column]) if isinstance(cells[column], list) else [cells[column]]
+    marked = len(listed) == sum(message.text.count("<image>") for message in asked)
+    first = next((message for message in asked if "<image>" in message.text), asked[0])
+    for message in messages:
+        count = message.text.count("<image>") if marked and message.role == "user" else 0
+        count = len(listed) if message is first and not marked else count
+        message.images, listed = listed[:count], listed[count:]
+    return column
+
+
+def _as_turn(message: Message) -> Turn:
+    text = re.sub(r"[ \t]*<image>\s*", " ", message.text).strip() if message.images else message.text
+    return Turn(message.role, text, len(message.images))
+
+
+def _question_column(flat: Flat, mapped: Mapped) -> str | None:
+    """The column of the question, if that is a text."""
+    name = next((name for name in mapped.get("question", NAMES["question"]) if name in flat.cells), None)
+    return name if name and isinstance(flat.cells[name], str) else None
+
+
+def _join_passages(flat: Flat) -> None:
+    if not (column := _question_column(flat, {})):
+        return
+    shown = "\n".join([*(turn.text for turn in flat.history), flat.cells[column]])
+    passages = []
+    for name in filter(flat.cells.__contains__, PASSAGES):
+        parts = cell if isinstance(cell := flat.cells[name], list) else [cell]
+        is_passage = all(isinstance(part, str) for part in parts) and not all(map(is_label, parts))
+        if is_passage and not all(part.strip() in shown for part in parts):
+            passages += [part.strip() for part in parts]
+            del flat.cells[name]
+    if passages:
+        flat.cells[column] = "\n\n".join([*passages, flat.cells[column]])
+        flat.notes.add("passage")
+
+
+def _offer_wrong_answers(flat: Flat, mapped: Mapped) -> None:
+    """Makes options of the gold and the columns of wrong answers, in an order drawn from the question."""
+    wrong = [name for name in flat.cells if _WRONG_ANSWER.fullmatch(name)]
+    gold = next((name for name in mapped.get("answer", NAMES["answer"]) if name in flat.cells), None)
+    if not wrong or not gold or not flat.cells.keys().isdisjoint(NAMES["options"]):
+        return
+    cells: list[Any] = [flat.cells[gold], *(flat.cells.pop(name) for name in wrong)]
+    texts = {cell_text(item).strip() for cell in cells for item in (cell if isinstance(cell, list) else [cell])} - {""}
+    question = flat.cells.get(_question_column(flat, mapped) or "")
+    ordered = sorted(texts, key=lambda text: draw("options", question, text))
+    flat.cells["options"] = {"text": ordered, "label": ordered}
+
+
+def _drop_format_requests(flat: Flat, mapped: Mapped) -> None:
+    kept = tuple(
+        turn._replace(text=without_format_requests(turn.text)) if turn.role == "user" else turn
+        for turn in flat.history
+        if turn.role != "system" or not is_boilerplate(turn.text)
+    )
+    if kept != flat.history:
+        flat.history = kept
+        flat.notes.add("instruction")
+    column = _question_column(flat, mapped)
+    if column and (question := without_format_requests(flat.cells[column])) != flat.cells[column]:
+        flat.cells[column] = question
+        flat.notes.add("instruction")
