@@ -2,6 +2,7 @@ import copy
 import gc
 import os
 import shutil
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,7 @@ from ton_pipeline import machine
 from ton_pipeline.project import Project
 
 os.environ.update(machine.NO_TELEMETRY)
+os.environ["HF_ASSETS_CACHE"] = os.path.join(tempfile.gettempdir(), f"ton-tests-{os.getuid()}")  # not the user's own
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many tests start a process
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")

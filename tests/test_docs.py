@@ -16,7 +16,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 # These would run for long or until stopped, so here their command lines get only as far as the call.
-ENDLESS = ["ton_assets.ui.serve", "ton_pipeline.cli.bench.run_bench", "ton_pipeline.cli.trial.run_trial", "os.execve"]
+ENDLESS = [
+    "ton_assets.ui.serve",
+    "ton_pipeline.cli.bench.run_bench",
+    "ton_pipeline.cli.trial.run_trial",
+    "uvicorn.Server.run",
+]
 
 
 def blocks(language, pages=PAGES):

@@ -11,12 +11,10 @@ import pytest
 import requests
 
 from tests.helpers import noisy_rewards, picture, run, sql, tiny_experiment, write_experiment
-from tests.serving.exports import assert_served_as_evaluated, evaluated, served, train, with_the_card
 from ton_pipeline import machine
 from ton_pipeline.engines import factory as opening
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.workers.supervisor import kill_tree
-from ton_pipeline.serving.settings import ExportSettings
 from ton_pipeline.training import losses
 
 PYTHON = os.environ.get("TON_VLLM_PYTHON") or (machine.has("vllm") and sys.executable)
@@ -194,22 +192,3 @@ def test_a_native_block_and_trained_think_tokens_reach_vllm(project, tmp_path_fa
     run(embedded)
     query = "select completion, prompt_tokens, round(ln(p_skip), 1) from predictions order by mode, example_id"
     assert sql(project, query) == sql(embedded, query)
-
-
-def test_an_export_answers_in_vllm_as_it_was_evaluated(tmp_path, tiny, monkeypatch):
-    monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    project, folder = train(tmp_path, tiny("wide"))
-    rows = [row for row in evaluated(project) if row[2] != "auto"]
-    options = {"dtype": "float32", "enforce_eager": True, "max_model_len": 512, "gpu_memory_utilization": 0.3}
-    replies = with_the_card(folder, 1, rows, PYTHON, limit_mm_per_prompt={"image": 1, "video": 0}, **options)
-    assert replies == [row[3] for row in rows]
-
-
-def test_ton_serve_gives_the_evaluated_replies_through_vllm(tmp_path, tiny):
-    project, folder = train(tmp_path, tiny("wide"))
-    flags = ["--vllm-python", PYTHON, "--", "--enforce-eager", "--max-model-len=512", "--gpu-memory-utilization=0.3"]
-    settings = ExportSettings.read(folder)
-    no_skip = {str(settings.skip_ids[settings.decision[0]]): -100}
-    with served(folder, *flags) as client:
-        assert_served_as_evaluated(client, project, folder.name, "reasoning", {"logit_bias": no_skip})

@@ -8,25 +8,26 @@ commands:
   sql: query --format|table|csv|json --project
   score: file --kind --paper --project
   report: experiment --project
-  export: experiment folder --arm --seed --project
+  export: experiment folder --arm --seed --project --adapter
   ask: folder images question --mode|auto|think|skip|dial --threshold --trust-remote-code --json --kind
+    --temperature --seed --base
   predict: folder table --out --question --mode|auto|think|skip|dial --threshold --kind --batch-size --image-column
-    --question-column --image-root --sheet --encoding --trust-remote-code
-  serve: folder flags --port --engine|auto|vllm|transformers --vllm-python --trust-remote-code
+    --question-column --image-root --sheet --encoding --trust-remote-code --temperature --seed --base
+  serve: folder flags --port --engine|auto|vllm|transformers --vllm-python --trust-remote-code --base --allow-image-host
   gc: --yes --project --forget
   bench: workloads --rounds --json
 python:
   Completion: text thought answer bare
   Example: example_id split images question answer kind thought? columns?
-  Model: folder trust_remote_code?
-  Reply: answer thought skipped p_skip completion tokens frame
+  Model: folder trust_remote_code? base?
+  Reply: answer thought skipped p_skip completion tokens frame kind? content? truncated?
   Row: images question answer thought? split? columns? kind? group? where? problem? options?
   open_project: folder?
   OpenProject.run: self experiment until? arms? set?
   OpenProject.status: self experiment?
   OpenProject.sql: self query parameters?
-  Model.ask: self image question mode? threshold? kind?
-  Model.predict: self frame mode? threshold? kind? question? image_root? batch_size?
+  Model.ask: self image question mode? threshold? kind? history? temperature? seed?
+  Model.predict: self frame mode? threshold? kind? question? image_root? batch_size? temperature? seed?
 keys:
   choice: max_loss examples
   corpus: dropout adaptive samples

@@ -1,13 +1,13 @@
 """A project or an export that an earlier version wrote opens whole."""
 
-import tempfile
+from pathlib import Path
 
 import pytest
 
 import ton_pipeline
 from tests.helpers import nodes, run, sql, states, ton, write_experiment
 from tests.release.stored import edit_experiment, files_under, read_again, read_experiment, unpack
-from tests.serving.exports import bare_asker, with_the_card
+from tests.serving.exports import in_process, user_turn, with_the_card
 from ton_pipeline import machine
 from ton_pipeline.cli.export import export_arm, show_report
 from ton_pipeline.cli.gc import collect
@@ -16,7 +16,6 @@ from ton_pipeline.results.publishing import publish
 from ton_pipeline.results.warehouse.query import query
 from ton_pipeline.runtime.materialize import materialize
 from ton_pipeline.runtime.store.files import read_json, write_json
-from ton_pipeline.serving.servers import server_for
 
 WITH_EXPORTS = ["format-1", "project-38717cb"]
 TRAINING = ("thoughts", "corpus", "sft", "grpo")
@@ -109,14 +108,11 @@ def test_the_program_in_its_card_answers_as_it_did(project, name):
 
 
 @pytest.mark.parametrize("name", WITH_EXPORTS)
-def test_an_export_is_served_with_bare_questions_and_left_as_it_is(project, name, monkeypatch):
+def test_an_export_is_served_with_bare_questions_and_left_as_it_is(project, name):
     export = unpack(name, project).root / "export"
-    monkeypatch.setattr(tempfile, "tempdir", str(project.root))
-    before = files_under(export)
-    server = server_for(export, "transformers", 8000, None)
-    ask = bare_asker(server.working_folder / server.name)
-    rows = [row for row in evaluated(project) if row[2] == "auto"]
-    assert [ask(image, question) for image, question, *_ in rows] == [row[3] for row in rows] != []
+    before, rows, answer = files_under(export), evaluated(project), in_process(export)
+    replies = [answer(messages=[user_turn(Path(image), question)], mode=mode) for image, question, mode, _ in rows]
+    assert [reply["choices"][0]["message"]["completion"] for reply in replies] == [row[3] for row in rows] != []
     assert files_under(export) == before
 
 

@@ -1,28 +1,21 @@
-"""An export answers as it was evaluated: in this package, in plain transformers and through a server."""
+"""An export answers as it was evaluated: in this package, in plain transformers and in vLLM."""
 
 import json
-import socket
+import shutil
 import stat
-import sys
 
 import pytest
 from PIL import Image
+from typer.testing import CliRunner
 
 import ton_pipeline
 from tests.helpers import model_source, sql, ton
-from tests.serving.exports import (
-    SCRIPT,
-    assert_served_as_evaluated,
-    bare_asker,
-    evaluated,
-    served,
-    with_the_card,
-)
-from ton_pipeline.cli.export import ask_model
-from ton_pipeline.cli.serve import serve
+from tests.serving.exports import NEEDS_VLLM, SCRIPT, bare_asker, evaluated, in_vllm, wide
+from ton_pipeline.cli.app import app
+from ton_pipeline.cli.export import export_arm
 from ton_pipeline.errors import TonError
 from ton_pipeline.example import Example
-from ton_pipeline.serving.servers import server_for
+from ton_pipeline.runtime.store.files import read_json, write_json
 
 both = pytest.mark.parametrize("kinds", ["one", "mixed"])
 
@@ -42,14 +35,17 @@ def test_the_class_gives_the_evaluated_completions(exported, kinds):
     with pytest.raises(TonError, match="`predict` answers a table"):
         model.ask(image, ["How many?", "Which?"])
     threshold = json.loads((folder / "ton.json").read_text())["threshold"]
-    assert [(threshold,)] == sql(project, "select distinct threshold from thresholds")
+    assert [(threshold,)] == (sql(project, "select distinct threshold from thresholds where met") or [(None,)])
 
 
 def test_a_given_kind_overrules_the_question(exported):
     project, folder = exported("mixed")
     assert sql(project, "select distinct kind from examples order by all") == [("choice",), ("number",), ("point",)]
     model, (image, question, *_, p_skip) = ton_pipeline.Model(folder), evaluated(project)[0]
-    assert model.ask(image, question, kind="point").p_skip != pytest.approx(p_skip, 1e-3, 0)
+    as_point = model.ask(image, question, kind="point")
+    assert as_point.kind == "point" and as_point.p_skip != pytest.approx(p_skip, 1e-3, 0)
+    for question, kind in sql(project, "select distinct question, kind from examples"):
+        assert model.ask(image, question).kind == kind
     with pytest.raises(TonError, match="not trained on the kind `text`"):
         model.ask(image, question, kind="text")
 
@@ -67,34 +63,12 @@ def test_bare_questions_give_the_evaluated_completions_in_plain_transformers(exp
             ).removeprefix(">")
 
 
-@both
-def test_the_cards_program_applies_a_threshold(exported, kinds):
-    project, folder = exported(kinds)
-    rows = evaluated(project)
-    assert with_the_card(folder, 0, rows, sys.executable if kinds == "one" else None) == [row[3] for row in rows]
-
-
-@pytest.mark.parametrize("kinds", [pytest.param("one", marks=pytest.mark.slow), "mixed"])
-def test_the_server_gives_the_thought_and_the_answer_apart(exported, kinds):
-    project, folder = exported(kinds)
-    blank = json.loads((folder / "ton.json").read_text())["blank_ids"]
-    forcing = {
-        "chat_template_kwargs": {"enable_thinking": True},
-        "generation_config": json.dumps({"begin_suppress_tokens": blank}),
-    }
-    with served(folder) as client:
-        assert_served_as_evaluated(client, project, folder.name, "reasoning_content", forcing)
-
-
-def test_what_cannot_be_served_is_refused(exported, monkeypatch):
-    _, folder = exported("one")
-    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(TonError, match=r"in use\. Set `--port`"):
-        serve(folder, "auto", taken.getsockname()[1], None, [], trust=False)
-    monkeypatch.setattr("ton_pipeline.machine.has", lambda _: False)
-    with pytest.raises(TonError, match="vLLM is not installed"):
-        server_for(folder, "vllm", 8000, None)
-    with pytest.raises(TonError, match=r"has no ton\.json"):
-        server_for(folder.parent, "auto", 8000, None)
+@pytest.mark.parametrize("adapter", [pytest.param(each, marks=NEEDS_VLLM) for each in (False, True)])
+def test_the_cards_program_gives_the_evaluated_completions_in_vllm(shared, tiny, tmp_path, adapter):
+    project, _ = wide(shared, tiny)
+    export_arm(project, "exp", folder := tmp_path / "out", None, None, adapter=adapter)
+    rows = [row for row in evaluated(project) if row[2] == "auto"]
+    assert in_vllm(folder, [row[:2] for row in rows], *[tiny("wide")] * adapter) == [row[3] for row in rows]
 
 
 @both
@@ -113,12 +87,32 @@ def test_others_may_read_the_weights_as_they_may_the_card(exported):
     }
 
 
-def test_the_commands(exported, capsys):
+def command(*words):
+    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).stdout
+
+
+def test_the_dial_says_its_threshold_and_without_one_is_the_models_own_choice(exported, tmp_path):
     project, folder = exported("one")
-    ask_model(
-        folder, [project.root / "data/0.png"], f"How many {SCRIPT}?", "skip", None, None, trust=False, as_json=False
-    )
-    answer, how = capsys.readouterr().out.splitlines()[-2:]
+    folder, image = shutil.copytree(folder, tmp_path / "export"), project.root / "data/0.png"
+    (tmp_path / "t.csv").write_text(f"image\n{image}\n")
+    own_choice = ton_pipeline.Model(folder).ask(image, "").skipped
+    for number, (stored, flags, said, skipped) in enumerate(
+        [
+            (None, ["--mode", "dial"], "no threshold of its own", own_choice),
+            (1.0, ["--mode", "dial"], "The threshold is 1.0, the export's own", False),
+            (1.0, ["--mode", "dial", "--threshold", 0], "The threshold is 0.0, as given", True),
+            (0.0, ["--threshold", 1], "The threshold is 1.0, as given", False),
+        ]
+    ):
+        write_json(folder / "ton.json", read_json(folder / "ton.json") | {"threshold": stored})
+        out = tmp_path / f"{number}.jsonl"
+        assert said in command("predict", folder, tmp_path / "t.csv", "--out", out, *flags)
+        assert read_json(out)["skipped"] == skipped
+
+
+def test_the_commands(exported):
+    project, folder = exported("one")
+    answer, how = command("ask", folder, project.root / "data/0.png", f"How many {SCRIPT}?", "--mode=skip").splitlines()
     assert (answer, how[:10]) == ("1", "It skipped")
     assert "exists already" in ton(project, "export", "exp", folder, check=False).stderr
     assert "no arm `tom`" in ton(project, "export", "exp", "new", "--arm", "tom", check=False).stderr

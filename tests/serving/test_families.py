@@ -39,6 +39,7 @@ def test_the_export_answers_as_it_was_evaluated(project, tiny, family):
     assert dict(sql(project, starts)) == {"think": False, "skip": True}
 
     export_arm(project, "exp", folder := project.root / "export", None, None)
+    assert '"grpo.think_price": 0.1' in (text := (folder / "README.md").read_text()) and text.count("think_price") == 1
     model, card = Model(folder), {}
     exec(re.search("```py\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1], card)
     ask, prompter = card["load"](folder), model._prompter

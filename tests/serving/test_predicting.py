@@ -11,9 +11,10 @@ import ton_pipeline
 from tests.helpers import PreemptedError, write_csv
 from ton_pipeline.cli.app import app
 from ton_pipeline.errors import TonError
-from ton_pipeline.serving.model import Model
+from ton_pipeline.serving.answering import Answerer
 
-ADDED = ["answer", "thought", "skipped", "p_skip", "completion", "tokens", "frame", "error"]
+ADDED = ["answer", "thought", "skipped", "p_skip", "completion", "tokens", "frame", "kind", "content", "truncated"]
+ADDED += ["error"]
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def predict(exported, images, tmp_path):
 @pytest.fixture
 def asked(monkeypatch):
     """The number of prompts in each batch that reached the model. A None in the list stops the next batch but one."""
-    sizes, generate = [], Model._generate
+    sizes, generate = [], Answerer.replies
 
     def spy(self, prompts, *rest):
         if sizes[:1] == [None] and len(sizes) > 1:
@@ -45,7 +46,7 @@ def asked(monkeypatch):
         sizes.append(len(prompts))
         return generate(self, prompts, *rest)
 
-    monkeypatch.setattr(Model, "_generate", spy)
+    monkeypatch.setattr(Answerer, "replies", spy)
     return sizes
 
 
@@ -192,8 +193,8 @@ def test_an_answer_is_replaced_only_by_the_same_rows(predict, asked, tmp_path):
 
 def test_a_file_that_appears_during_the_run_is_kept(predict, tmp_path, monkeypatch):
     write_csv(tmp_path / "t.csv", [("image", "question"), ("0.png", "How many?")])
-    out, generate = tmp_path / "out.jsonl", Model._generate
-    monkeypatch.setattr(Model, "_generate", lambda *given: out.write_text("theirs") and generate(*given))
+    out, generate = tmp_path / "out.jsonl", Answerer.replies
+    monkeypatch.setattr(Answerer, "replies", lambda *given: out.write_text("theirs") and generate(*given))
     with pytest.raises(TonError, match="exists already"):
         predict("t.csv")
     assert out.read_text() == "theirs"

@@ -8,7 +8,7 @@ from transformers.utils.chat_parsing import ResponseParser
 
 from ton_pipeline.answers.completion import SKIP, write_completion
 from ton_pipeline.answers.prompts import think_prompt
-from ton_pipeline.example import Example
+from ton_pipeline.example import Example, Turn
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.runtime.experiment.settings import Image
 from ton_pipeline.serving.kinds import cues_of
@@ -91,11 +91,12 @@ def test_the_templates_arguments(prompter):
         rendered(prompter, "Point to it.", settings, kind="action")
 
 
-def test_a_system_turn_and_text_content_are_kept(prompter):
+def test_earlier_turns_and_text_content_are_kept(prompter):
     settings = settings_for()
 
     def chat(question, template):
-        turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": question}]
+        turns = [{"role": role, "content": "Hello."} for role in ("system", "user", "assistant")]
+        turns.append({"role": "user", "content": question})
         return prompter.processor.apply_chat_template(turns, template, add_generation_prompt=True)
 
     message = fill(settings.prompts["number"], example("How many?"), (1, 1))
@@ -120,7 +121,8 @@ def test_a_reply_is_split_and_no_text_is_lost(prompter, completion, thinking, co
 def test_a_thinking_models_template_leaves_it_the_choice(tiny, family):
     prompter = Prompter(tiny(family), Image(), system=HOSTILE)
     settings, forcing = settings_for(), prompter.forcing
-    trained = prompter._render(fill(settings.prompts["number"], example("How many?"), (1, 1)), 1)
+    message = fill(settings.prompts["number"], example("How many?"), (1, 1))
+    trained = prompter.chat.prompt([Turn("system", HOSTILE), Turn("user", message, 1)])
     for switch, start in (
         ({}, ()),
         ({"enable_thinking": False}, forcing.skip),

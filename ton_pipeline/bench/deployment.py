@@ -24,7 +24,6 @@ from ton_pipeline.data.settings import Scenes
 from ton_pipeline.data.sources import scenes
 from ton_pipeline.project import Project
 from ton_pipeline.serving.model import Model
-from ton_pipeline.serving.settings import ExportSettings
 
 TON = str(Path(sys.executable).with_name("ton"))
 SEED = 1000
@@ -67,16 +66,8 @@ def predict(export: Path, rows: int = 1000, looped: int = 60) -> None:
 
 @app.command()
 def serve(export: Path, rows: int = 30) -> None:
-    """One request at a time, with the two ways in turns. The opening tag that forcing writes counts as output."""
-    settings = ExportSettings.read(export)
-    forcing = {
-        "chat_template_kwargs": {"enable_thinking": True},
-        "generation_config": json.dumps({"begin_suppress_tokens": settings.blank_ids}),
-    }
-    ways: dict[str, tuple[dict[str, Any], int]] = {
-        "choosing": ({}, 0),
-        "thinking": (forcing, len(settings.opening_ids)),
-    }
+    """One request at a time, with the two ways in turns."""
+    ways = {"choosing": {"mode": "auto"}, "thinking": {"mode": "think"}}
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
@@ -88,9 +79,9 @@ def serve(export: Path, rows: int = 30) -> None:
         }
         turn: Any = {"role": "user", "content": [picture, {"type": "text", "text": row.question}]}
         start = time.perf_counter()
-        reply = client.chat.completions.create(model=export.resolve().name, messages=[turn], extra_body=ways[way][0])
+        reply = client.chat.completions.create(model=export.resolve().name, messages=[turn], extra_body=ways[way])
         assert reply.usage
-        tokens = reply.usage.completion_tokens + ways[way][1]
+        tokens = reply.usage.completion_tokens
         return time.perf_counter() - start, tokens, reply.choices[0].message.content == row.answer
 
     command = [TON, "serve", str(export), f"--port={port}", "--engine=transformers"]

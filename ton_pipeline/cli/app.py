@@ -45,7 +45,12 @@ class Engine(StrEnum):
 
 Export = Annotated[Path, typer.Argument(help="A folder that `ton export` wrote.", exists=True, file_okay=False)]
 ModeOption = Annotated[Mode, typer.Option(help="`dial` skips where p_skip is above the threshold.")]
-Threshold = Annotated[float | None, typer.Option(min=0, max=1, help="By default the export's.")]
+Threshold = Annotated[float | None, typer.Option(min=0, max=1, help="It implies `dial`. By default the export's.")]
+Temperature = Annotated[float | None, typer.Option(min=0, max=2, help="By default that of the evaluation.")]
+Seed = Annotated[int, typer.Option(help="Of the sampling, at a temperature above 0.")]
+Base = Annotated[
+    Path | None, typer.Option(help="For an adapter, the folder of its base model.", exists=True, file_okay=False)
+]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
 Kind = Annotated[str | None, typer.Option(help="The kind of answer. By default the question shows it.")]
 
@@ -209,12 +214,13 @@ def export(
     arm: Annotated[str | None, typer.Option(help="By default the one that the report judges.")] = None,
     seed: Annotated[int | None, typer.Option(help="By default the arm's first.")] = None,
     project: Folder = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write only the change, as a PEFT adapter.")] = False,
 ) -> None:
-    """Write merged weights, processor, prompt, threshold and a model card."""
+    """Write a trained model with its processor, its prompt and a model card."""
     from ton_pipeline.cli.export import export_arm
 
     _clean_up_when_terminated(context)
-    export_arm(_project(context, project), experiment, folder, arm, seed)
+    export_arm(_project(context, project), experiment, folder, arm, seed, adapter=adapter)
 
 
 @app.command()
@@ -228,11 +234,18 @@ def ask(
     trust: Trust = False,
     as_json: AsJson = False,
     kind: Kind = None,
+    temperature: Temperature = None,
+    seed: Seed = 0,
+    base: Base = None,
 ) -> None:
     """Ask an exported model one question, after its images if it has any, and see whether it thought."""
-    from ton_pipeline.cli.export import ask_model
+    os.environ.update(machine.QUIET)
+    from ton_pipeline.cli.ask import ask_model
+    from ton_pipeline.cli.predict import Loading
+    from ton_pipeline.serving.options import Options
 
-    ask_model(folder, images or [], question, mode.value, threshold, kind, trust=trust, as_json=as_json)
+    options = Options.of(mode=mode.value, threshold=threshold, kind=kind, temperature=temperature, seed=seed)
+    ask_model(Loading(folder, base, trust), images or [], question, options, as_json=as_json)
 
 
 @app.command()
@@ -252,35 +265,51 @@ def predict(
     sheet: Annotated[str | None, typer.Option(help="The worksheet, where several have data.")] = None,
     encoding: Annotated[str, typer.Option(help="The encoding of a text file.")] = "utf-8-sig",
     trust: Trust = False,
+    temperature: Temperature = None,
+    seed: Seed = 0,
+    base: Base = None,
 ) -> None:
     """Answer every row of a table, or every image of a folder. After an interruption, run it again to go on."""
     os.environ.update(machine.QUIET)
-    from ton_pipeline.cli.predict import SOME_ROWS_FAILED, Asking, predict_table
+    from ton_pipeline.cli.predict import SOME_ROWS_FAILED, Loading, predict_table
     from ton_pipeline.data.settings import Table
+    from ton_pipeline.serving.options import Options
 
     columns = {role: name for role, name in {"image": image_column, "question": question_column}.items() if name}
     reading = {"columns": columns, "question": question, "image_root": image_root, "sheet": sheet, "encoding": encoding}
-    options = Table.model_validate(reading | {"path": str(table)})
+    source = Table.model_validate(reading | {"path": str(table)})
+    options = Options.of(mode=mode.value, threshold=threshold, kind=kind, temperature=temperature, seed=seed)
     _clean_up_when_terminated(context)
-    if not predict_table(folder, options, out, Asking(mode.value, threshold, kind, batch_size, trust)):
+    if not predict_table(Loading(folder, base, trust), source, out, options, batch_size):
         raise typer.Exit(SOME_ROWS_FAILED)
 
 
 @app.command()
 def serve(
+    context: typer.Context,
     folder: Export,
-    flags: Annotated[list[str] | None, typer.Argument(help="After `--`, more flags for the server itself.")] = None,
+    flags: Annotated[list[str] | None, typer.Argument(help="After `--`, flags for vLLM's engine.")] = None,
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
     engine: Annotated[Engine, typer.Option(help="`auto` is vLLM where it is installed, with a GPU.")] = Engine.auto,
     vllm_python: Annotated[
         Path | None, typer.Option(help="The interpreter of another environment that has vLLM.", exists=True)
     ] = None,
     trust: Trust = False,
+    base: Base = None,
+    allow_image_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST[:PORT]", help="Fetch image addresses on this host. Repeat for more."),
+    ] = None,
 ) -> None:
-    """Serve an exported model on 127.0.0.1, with vLLM's or transformers' OpenAI-compatible server."""
+    """Serve an exported model on 127.0.0.1, with an OpenAI-compatible API that answers as `ton ask` does."""
+    os.environ.update(machine.QUIET)
+    from ton_pipeline.cli.serve import Serving
     from ton_pipeline.cli.serve import serve as start
+    from ton_pipeline.serving.loading import Export
 
-    start(folder, engine.value, port, vllm_python, flags or [], trust=trust)
+    _clean_up_when_terminated(context)
+    serving = Serving(port, engine.value, vllm_python, flags or [], allow_image_host or [])
+    start(Export(folder.resolve(), base, trust=trust), serving)
 
 
 @app.command()

@@ -1,10 +1,7 @@
-"""`ton report`, `ton export` and `ton ask`."""
+"""`ton report` and `ton export`."""
 
 import contextlib
-import json
 import os
-import sys
-from dataclasses import asdict
 from pathlib import Path
 
 from ton_pipeline import machine
@@ -18,7 +15,6 @@ from ton_pipeline.results.report.findings import findings
 from ton_pipeline.results.report.freshness import mark_reports
 from ton_pipeline.results.report.provenance import kept_steps
 from ton_pipeline.runtime.inventory import Inventory
-from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.plan import Node, Plan
 from ton_pipeline.runtime.planner import plan_project
 from ton_pipeline.stages import STAGES
@@ -35,7 +31,9 @@ def show_report(project: Project, experiment: str) -> None:
         print(f"Wrote {write_report(project, name)}")
 
 
-def export_arm(project: Project, experiment: str, folder: Path, arm: str | None, seed: int | None) -> None:
+def export_arm(
+    project: Project, experiment: str, folder: Path, arm: str | None, seed: int | None, *, adapter: bool = False
+) -> None:
     plan = _plan(project, experiment)
     nodes = _nodes(plan, experiment)
     if len(parts := {node.experiment for node in nodes}) > 1:
@@ -45,49 +43,20 @@ def export_arm(project: Project, experiment: str, folder: Path, arm: str | None,
     if seed is not None and seed not in runs:
         raise TonError(f"--seed: the arm `{arm}` has no seed {seed}. {suggest('', map(str, runs))}")
     scores = runs[seed] if seed is not None else next(iter(runs.values()))
-    if not Outputs(project).find(scores):
-        raise TonError(f"{scores.asset} is stale or missing. `ton run {experiment} --arm {arm}` makes it.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise TonError(f"{folder} exists already. Name a new folder, or an empty one.")
     os.environ.update(machine.QUIET)
     from ton_pipeline.serving.export import export
 
-    misjudged = export(inventory := publish(project), scores.parents["predictions"], folder.resolve())
-    for line in kept_steps({n.stage.name: made for n in scores.lineage() if (made := inventory.outputs.find(n))}):
+    run = export(inventory := publish(project), scores, folder.resolve(), adapter=adapter)
+    for line in kept_steps(run.stages):
         print(line)
-    found = findings(inventory, scores.experiment, arm)
-    print(found.why_no_verdict if found.no_verdict else f"{advice(found).headline}.")
+    if run.stale_reason:
+        print(f"This is the model as it was last trained. It is out of date: {printable(run.stale_reason)}.")
+    else:
+        found = findings(inventory, scores.experiment, arm)
+        print(found.why_no_verdict if found.no_verdict else f"{advice(found).headline}.")
     print(f"Wrote {folder}. `ton predict` and `ton serve` take it, and its README.md says how else to load it.")
-    if misjudged:
-        print(
-            f"Warning: for {misjudged:.1%} of your examples the question does not show its kind of answer, so the "
-            "export would word its instruction otherwise than in training. Pass `kind` with such questions.",
-            file=sys.stderr,
-        )
-
-
-def ask_model(
-    folder: Path,
-    images: list[Path],
-    question: str,
-    mode: str,
-    threshold: float | None,
-    kind: str | None,
-    *,
-    trust: bool,
-    as_json: bool,
-) -> None:
-    os.environ.update(machine.QUIET)
-    from ton_pipeline.serving.model import Model
-
-    reply = Model(folder, trust_remote_code=trust).ask([*images], question, mode, threshold, kind)
-    if as_json:
-        print(json.dumps(asdict(reply)))
-        return
-    print(printable(reply.completion if reply.answer is None else reply.answer))
-    how = "It skipped" if reply.skipped else "It thought" if reply.thought else "It did not keep to the format"
-    thought = f": {printable(reply.thought)}" if reply.thought else "."
-    print(f"{how} ({reply.tokens} tokens, p_skip {reply.p_skip:.2f}){thought}")
 
 
 def _plan(project: Project, written: str) -> Plan:

@@ -24,11 +24,18 @@ class Reply:
     thought: str | None
     """Empty for a skip, and None where the completion is not well-formed."""
     skipped: bool
-    p_skip: float
+    p_skip: float | None
+    """How likely a skip was. Only `ton serve` may leave it out."""
     completion: str
     tokens: int
     frame: Frame
     """The width and height in whose units a point is written."""
+    kind: str | None = None
+    """The kind of answer that the model was asked for."""
+    content: str | None = None
+    """What a chat shows: the answer, or for a model that already thought, all that it wrote after the thought."""
+    truncated: bool = False
+    """The limit on its tokens cut it off."""
 
 
 Result = Reply | str

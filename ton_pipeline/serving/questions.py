@@ -20,6 +20,7 @@ from ton_pipeline.data.records.options import letter_options, read_options
 from ton_pipeline.data.rows import BadRecordError, ImageSource, Row
 from ton_pipeline.data.settings import Records, Role
 from ton_pipeline.errors import TonError, suggest
+from ton_pipeline.example import Turn
 from ton_pipeline.hashing import digest
 from ton_pipeline.serving.settings import ExportSettings
 
@@ -28,13 +29,14 @@ from ton_pipeline.serving.settings import ExportSettings
 class Question:
     images: Sequence[ImageSource]
     text: str
+    history: tuple[Turn, ...] = ()
 
     @functools.cached_property
     def images_key(self) -> str:
         return digest([_identity(image) for image in self.images])
 
     def key(self) -> str:
-        return digest(self.images_key, self.text)
+        return digest(self.images_key, self.text, *self.history)
 
 
 def _identity(image: ImageSource) -> str:

@@ -1,7 +1,8 @@
 """`ton.json`: what an export needs besides its weights and processor, to answer as it was evaluated."""
 
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from pydantic import BaseModel
 
@@ -13,11 +14,21 @@ from ton_pipeline.runtime.experiment.settings import Image
 from ton_pipeline.runtime.store.files import read_json
 from ton_pipeline.serving.kinds import Cues, likeliest
 
-if TYPE_CHECKING:
-    from ton_pipeline.models.prompter import Prompter
+FILE, FORMAT = "ton.json", 3
+"""Format 1 has the base model's chat template, 2 one that adds the instruction, and 3 may also be an adapter."""
 
-FILE, FORMAT = "ton.json", 2
-"""Format 1 has the base model's chat template, and format 2 one that adds the instruction."""
+
+class Base(BaseModel):
+    """The model that an exported adapter goes on."""
+
+    name: str
+    commit: str | None
+    """Of a model on the Hub."""
+    precision: str
+    rank: int
+    """The adapter's."""
+    sample: str
+    """The hash of a sample of its weights."""
 
 
 class ExportSettings(BaseModel):
@@ -37,12 +48,18 @@ class ExportSettings(BaseModel):
     system: str | None = None
     native: bool = False
     """The model thinks in the block that its own template knows, and replies without answer tags."""
+    own_style: bool = False
+    """It is such a model, and has had no SFT or GRPO. So it replies in its own words."""
+    base: Base | None = None
+    """For an export that is an adapter."""
     coordinates: str
     frame: Frame | None = None
     """The width and height in whose units points are written, if that is the same for every example."""
     image: Image
     stored_pixels: int
     """The dataset scaled larger images down to this area, before the processor saw them."""
+    pixel_range: tuple[float, float] | None = None
+    """The levels that the dataset made black and white, in images with more than 8 bits."""
     max_tokens: int
     threshold: float | None
     opening_ids: list[int]
@@ -58,22 +75,23 @@ class ExportSettings(BaseModel):
             raise TonError(f"{folder} is an export of format {content['format']}. Upgrade ton-pipeline to read it.")
         return cls.model_validate(content)
 
-    def prompter(self, folder: Path, *, remote_code: bool) -> "Prompter":
-        """The export's prompter. It is imported here because that takes seconds."""
-        from ton_pipeline.models.prompter import Prompter
-
-        return Prompter(
-            folder,
-            self.image,
-            self.coordinates,
-            remote_code=remote_code,
-            system=self.system,
-            taught_tags=not self.native,
-        )
-
     @property
     def prompt_of(self) -> dict[str, str]:
         return self.prompts or {self.kind: self.prompt}
+
+    @property
+    def own_template(self) -> bool:
+        """The export adds nothing to a conversation, so it keeps the base model's chat template."""
+        return self.own_style and not self.system and set(self.prompt_of.values()) == {"{question}"}
+
+    @property
+    def instruction_ends(self) -> list[tuple[str, str]]:
+        """How each kind's message starts and ends, once it has its instruction."""
+        pieces = (re.split(r"\{(?:question|width|height)\}", prompt) for prompt in self.prompt_of.values())
+        return [(parts[0], parts[-1]) for parts in pieces if parts[0] or parts[-1]]
+
+    def has_instruction(self, message: str) -> bool:
+        return any(message.startswith(start) and message.endswith(end) for start, end in self.instruction_ends)
 
     def completed(self, question: str) -> str:
         """A bare question as it was put in training."""

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ton_pipeline.data.records.conversion import LABELS
-from ton_pipeline.models.prompter import BASE_END, BASE_START, Prompter
+from ton_pipeline.models.chat_format import BASE_END, BASE_START
+from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.packed.sequences import Ids
 from ton_pipeline.serving.kinds import OPTION_MARKS, SEPARATORS
 from ton_pipeline.serving.settings import ExportSettings
@@ -14,16 +15,19 @@ from ton_pipeline.serving.settings import ExportSettings
 # Of two literals, a streaming parser would take the shorter at once, and leave `<answer>` in the content.
 _THOUGHT_END = r"</think>(?:\s*<answer>|(?=\s*[^<\s])|\Z)"
 _MODE = "{%- set ton_thinks = enable_thinking if enable_thinking is defined else none -%}"
-_PREFILL = """{%- if add_generation_prompt and ton_thinks is not none -%}
-  {{- ton.opening if ton_thinks else ton.skip -}}
+_PREFILL = """{%- if add_generation_prompt -%}
+  {{- ton.choosing if ton_thinks is none else ton.opening if ton_thinks else ton.skip -}}
 {%- endif -%}"""
 # A thinking model's own template always runs with thinking on, and loses the opening that it writes.
-_HOLD = "{%- set enable_thinking = true -%}{%- set ton_base -%}"
+_HOLD = "{%- set ton_base -%}"
 _CUT = """{%- endset -%}
 {{- ton_base[: ton_base | length - (ton.prefill | length if ton_base.endswith(ton.prefill) else 0)] -}}"""
 
 
 def save_processor(prompter: Prompter, settings: ExportSettings, folder: Path) -> None:
+    if settings.own_template:
+        prompter.processor.save_pretrained(folder)
+        return
     processor, base = prompter.processor, prompter.processor.chat_template
     chat, response = chat_template(prompter, settings), response_template(prompter)
     processor.chat_template, prompter.tokenizer.response_template = chat, response
@@ -35,10 +39,9 @@ def save_processor(prompter: Prompter, settings: ExportSettings, folder: Path) -
 
 def chat_template(prompter: Prompter, settings: ExportSettings) -> str:
     """The base model's template, after a part that rewrites the messages and before one that starts the reply."""
-    pieces = (re.split(r"\{(?:question|width|height)\}", prompt) for prompt in settings.prompt_of.values())
     values = {
         "prompts": settings.prompt_of,
-        "ends": [[parts[0], parts[-1]] for parts in pieces if parts[0] or parts[-1]],
+        "ends": settings.instruction_ends,
         "kind": settings.kind,
         "cues": [[kind, list(weights.items())] for kind, weights in settings.cues.items()],
         "separators": list(SEPARATORS) if settings.cues else [],
@@ -49,6 +52,7 @@ def chat_template(prompter: Prompter, settings: ExportSettings) -> str:
         "frame": [round(side) for side in settings.frame or ()],
         "sees": prompter.sees,
         "opening": _as_text(prompter, prompter.forcing.thinking),
+        "choosing": prompter.block.prefill if settings.own_style else "",
         "prefill": prompter.block.prefill,
         "system": prompter.system_turns,
         "skip": _as_text(prompter, prompter.forcing.skip),
@@ -57,7 +61,8 @@ def chat_template(prompter: Prompter, settings: ExportSettings) -> str:
     constants = "{%- set ton = " + json.dumps(values, ensure_ascii=False) + " -%}\n"
     instruction = Path(__file__).with_name("instruction.jinja").read_text(encoding="utf-8")
     base = prompter.processor.chat_template.removesuffix("\n")  # as Jinja drops it at the end of a template
-    before, after = (_HOLD, _CUT) if prompter.native else ("", "")
+    switch = "".join(f"{{%- set {name} = {json.dumps(value)} -%}}" for name, value in prompter.chat.switch.on.items())
+    before, after = (switch + _HOLD, _CUT) if prompter.native else ("", "")
     return constants + instruction + _MODE + before + BASE_START + base + BASE_END + after + _PREFILL
 
 
