@@ -141,6 +141,16 @@ def test_every_format_keeps_the_rows_own_cells(predict, tmp_path):
     assert [row["predicted_completion"] for row in again] == [row["completion"] for row in out]
 
 
+def test_a_conversation_is_asked_with_its_earlier_turns(predict, exported, images, tmp_path):
+    history = [{"role": "user", "content": "Point to a dot."}, {"role": "assistant", "content": "[0.5, 0.5]"}]
+    question = {"role": "user", "content": "<image>How many dots?"}
+    rows = [{"image": "0.png", "messages": messages} for messages in ([*history, question], [question])]
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    model, (out, _) = ton_pipeline.Model(exported("mixed")[1]), predict("t.jsonl")
+    p_skips = [model.ask(images / "0.png", "How many dots?", history=each).p_skip for each in (history, [])]
+    assert [row["p_skip"] for row in out] == pytest.approx(p_skips, rel=1e-3) != p_skips[::-1]
+
+
 def test_a_folder_is_a_table_of_its_images(predict, tmp_path, images):
     (tmp_path / "new/day 1").mkdir(parents=True)
     for name in ("day 1/b.PNG", "a.png", ".hidden.png", "notes.txt"):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from ton_pipeline.data.checks import MAX_IMAGES
+from ton_pipeline.data.limits import MAX_IMAGES
 from ton_pipeline.errors import TonError
 from ton_pipeline.example import Turn
 from ton_pipeline.models.template_probe import Switch

@@ -91,6 +91,7 @@ def _settings(run: Evaluated, source: ModelSource, wording: Template, examples: 
     questions = {example.question for example in training}
     labels = {"".join(question.rpartition(LABELS)[1:]) if LABELS in question else "" for question in questions}
     frames = {prompter.prompt(example, wording).frame for example in training if example.kind in SPATIAL}
+    dataset = DatasetParams.model_validate(stages["dataset"].parameters).dataset.common
     own_style = prompter.native and not {"sft", "grpo"} & set(stages)
     settings = ExportSettings(
         prompt=prompts[kinds[0]],
@@ -100,13 +101,14 @@ def _settings(run: Evaluated, source: ModelSource, wording: Template, examples: 
         question=min(questions) if len(questions) == 1 else "",
         labels=min(labels) if len(labels) == 1 else "",
         needs_image=all(example.images for example in training) and not own_style,
+        verbatim=dataset.golds == "optional",
         system=prompter.system,
         native=prompter.native,
         own_style=own_style,
         coordinates=prompter.coordinates,
         frame=min(frames) if len(frames) == 1 else None,
         image=run.params.image,
-        stored_pixels=DatasetParams.model_validate(stages["dataset"].parameters).dataset.common.max_pixels,
+        stored_pixels=dataset.max_pixels,
         pixel_range=stages["dataset"].metrics.get("pixel_range"),
         max_tokens=run.params.evaluate.max_tokens,
         threshold=None,

@@ -4,9 +4,9 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
-from ton_pipeline.data.checks import MAX_IMAGES
 from ton_pipeline.data.examples import image_path
 from ton_pipeline.data.images.storage import BadImageError, store_image
+from ton_pipeline.data.limits import MAX_IMAGES
 from ton_pipeline.data.rows import ImageSource
 from ton_pipeline.errors import TonError
 from ton_pipeline.example import Example
@@ -72,7 +72,7 @@ class PromptMaker:
 
     def _stored(self, source: ImageSource) -> Path:
         try:
-            image = store_image(self._scratch, source, self._settings.stored_pixels)
+            image = store_image(self._scratch, source, self._settings.stored_pixels, self._settings.pixel_range)
         except BadImageError as error:
             raise TonError(str(error)) from error
         return image_path(self._scratch, image.stored)

@@ -89,20 +89,24 @@ class QuestionReader:
     def _read(self, record: dict[Any, Any]) -> Question | str:
         names = self._names(header := tuple(map(str, record)))
         try:
-            flats = flatten({names[str(written)]: _plain(cell) for written, cell in record.items()})
+            written = {names[str(name)]: _plain(cell) for name, cell in record.items()}
+            flats = flatten(written, verbatim=self.settings.verbatim)
+            flats = flats[-1:] if flats[-1].from_conversation else flats  # its earlier questions are its history
             roles: Roles = self._roles(tuple(cells := flats[0].cells), header)
             self._names_images |= not self._present and any(map(holds_image, cells.values()))
             self._present |= dict.fromkeys(cells)
             self._found |= {role for role, found in roles.items() if found and found[0] in cells}
             if len(flats) > 1:
                 raise BadRecordError(f"the row holds {len(flats)} questions. Give each a row of its own")
-            return self._question({role: [cells.get(name) for name in found] for role, found in roles.items()})
+            given = {role: [cells.get(name) for name in found] for role, found in roles.items()}
+            return self._question(given, flats[0].history)
         except BadRecordError as error:
             return str(error)
 
-    def _question(self, given: dict[Role, list[Any]]) -> Question:
+    def _question(self, given: dict[Role, list[Any]], history: tuple[Turn, ...]) -> Question:
         text = self.question or "\n".join(filter(None, map(cell_text, given["question"]))) or self.settings.question
-        row = Row([image for cell in given["image"] for image in self._images(cell)], text, "")
+        row = Row([image for cell in given["image"] for image in self._images(cell)], text, "", history=history)
+        row.verbatim = self.settings.verbatim
         if given["options"] and "choice" in self.settings.prompt_of:
             row.options = read_options(given["options"]) or None
         if self.settings.needs_image and not row.images:
@@ -110,7 +114,7 @@ class QuestionReader:
         trim_question(row)
         if row.options:
             letter_options(row)
-        return Question(row.images, row.question)
+        return Question(row.images, row.question, history)
 
     def _images(self, cell: Any) -> list[ImageSource]:
         if isinstance(cell, list):

@@ -45,6 +45,8 @@ class ExportSettings(BaseModel):
     """The line that listed the possible answers under every training question, if there was one."""
     needs_image: bool = True
     """Every training example had one."""
+    verbatim: bool = False
+    """The dataset kept every word of its rows, as it does with `golds: optional`."""
     system: str | None = None
     native: bool = False
     """The model thinks in the block that its own template knows, and replies without answer tags."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from ton_pipeline.data.checks import MAX_IMAGES
+from ton_pipeline.data.limits import MAX_IMAGES
 from ton_pipeline.engines.remote import Call, RemoteEngine, Reply
 from ton_pipeline.engines.vllm_offline import vllm_environment
 from ton_pipeline.errors import TonError
