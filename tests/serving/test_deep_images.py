@@ -28,4 +28,4 @@ def test_flat_images_at_three_levels_stay_apart_and_are_seen_as_in_the_evaluatio
     served = [answer(messages=[user_turn(file, "How many?")], mode="skip")["choices"][0]["message"] for file in files]
     assert [math.log(p_skip) for p_skip in asked] == pytest.approx([row[0] for row in rows], abs=1e-3)
     assert [message["p_skip"] for message in served] == pytest.approx(asked, rel=1e-3, abs=0)
-    assert len({round(row[0], 2) for row in rows}) == 3
+    assert max(rows)[0] - min(rows)[0] > 0.1  # each on a scale of its own, they would be one image
