@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # These would run for long or until stopped, so here their command lines get only as far as the call.
 ENDLESS = [
+    "ton_pipeline.cli.doctor.run_doctor",
     "ton_assets.ui.serve",
     "ton_pipeline.cli.bench.run_bench",
     "ton_pipeline.cli.trial.run_trial",

@@ -74,6 +74,22 @@ def test_counting(project, scale_down, recipe):
     assert scored_arms(project) == arms | ({"always-think"} if recipe in ("quickstart", "clevr-cpu") else set())
 
 
+@pytest.mark.slow
+@pytest.mark.ci
+def test_a_few_steps_of_smoke_on_the_real_smolvlm(project):
+    smoke = yaml.safe_load(recipes()["smoke"].read_text())
+    smoke["dataset"] |= {"task": "sums", "limit": {"train": 4, "test": 2}}  # these bring their thoughts
+    smoke["sft"] |= {"steps": 4}  # each on the same four examples
+    smoke["grpo"] |= {"steps": 1, "max_tokens": 24}
+    smoke["evaluate"] = {"max_tokens": 24, "timed": 0, "checkpoints": ["grpo"]}
+    write_experiment(project, smoke, "smoke")
+    run(project, "smoke")
+    losses = sql(project, "select loss from training_steps where stage = 'sft' order by step")
+    assert losses[-1][0] < 0.8 * losses[0][0]
+    assert sql(project, "select count(*) from rollouts") == [(8,)]
+    assert scored_arms(project) == {"ton"}
+
+
 @needs_data
 def test_tabmwp(project, scale_down):
     dataset = yaml.safe_load(recipes()["tabmwp"].read_text())["dataset"]

@@ -27,7 +27,7 @@ def _ask_the_driver(field: str) -> tuple[str, ...]:
         return ()
     query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
     reply = subprocess.run(query, capture_output=True, text=True, check=False)
-    return tuple(reply.stdout.split()) if reply.returncode == 0 else ()
+    return tuple(line.strip() for line in reply.stdout.splitlines()) if reply.returncode == 0 else ()
 
 
 def gpu_capabilities() -> tuple[float, ...]:
@@ -40,6 +40,11 @@ def gpu_memory() -> float | None:
     sizes = {str(index): size for index, size in enumerate(_ask_the_driver("memory.total")) if size.isdigit()}
     visible = [sizes[gpu] for gpu in gpus() if gpu in sizes] or sizes.values()
     return min((int(size) * 2**20 for size in visible), default=None)
+
+
+def gpu_descriptions() -> list[str]:
+    fields = zip(*map(_ask_the_driver, ("name", "compute_cap", "memory.total", "driver_version")), strict=True)
+    return [f"{name} (capability {level}, {size} MiB, driver {driver})" for name, level, size, driver in fields]
 
 
 def gpus() -> list[str]:

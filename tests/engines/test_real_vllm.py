@@ -1,24 +1,38 @@
-"""Real vLLM, offline and as a server. `TON_VLLM_PYTHON` names its interpreter where that is not this one."""
+"""Real vLLM, offline and as a server."""
 
+import json
 import os
 import shutil
 import socket
 import subprocess
-import sys
 import time
 
 import pytest
 import requests
 
-from tests.helpers import noisy_rewards, picture, run, sql, tiny_experiment, write_experiment
-from ton_pipeline import machine
+from tests.engines.tiny_experts import tiny_experts
+from tests.engines.vllm_here import PYTHON, needs_vllm
+from tests.helpers import (
+    example,
+    model_source,
+    noisy_rewards,
+    picture,
+    run,
+    sql,
+    tiny_experiment,
+    write_csv,
+    write_experiment,
+)
+from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines import factory as opening
+from ton_pipeline.engines.server import ServerEngine
+from ton_pipeline.packed.sequences import Cutoff, Request
 from ton_pipeline.project import Project
+from ton_pipeline.runtime.experiment.placement import Server
 from ton_pipeline.runtime.workers.supervisor import kill_tree
 from ton_pipeline.training import losses
 
-PYTHON = os.environ.get("TON_VLLM_PYTHON") or (machine.has("vllm") and sys.executable)
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PYTHON, reason="it needs vLLM, or TON_VLLM_PYTHON")]
+pytestmark = [pytest.mark.slow, needs_vllm]
 ON_A_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ENGINES = ["vllm", "server"]
@@ -149,7 +163,12 @@ def sampling_on(engine, project, model, serve, **tuning):
 
 @pytest.mark.parametrize(
     ("engine", "method"),
-    [pytest.param("vllm", "full", marks=pytest.mark.ci), ("vllm", "lora"), ("server", "full"), ("server", "lora")],
+    [
+        pytest.param("vllm", "full", marks=pytest.mark.ci),
+        pytest.param("vllm", "lora", marks=pytest.mark.ci),
+        ("server", "full"),
+        ("server", "lora"),
+    ],
 )
 def test_rollouts_follow_the_trained_weights(project, tiny, serve, gaps, engine, method):
     write_experiment(project, sampling_on(engine, project, tiny("wide"), serve, method=method))
@@ -158,6 +177,48 @@ def test_rollouts_follow_the_trained_weights(project, tiny, serve, gaps, engine,
     assert 0 < max(gaps) < 0.01
     assert sql(project, "select max(kl) > 0.01 from training_steps") == [(True,)]  # so stale weights would show
     assert sql(project, "select count(distinct completion) from rollouts") == [(24,)]
+
+
+@pytest.mark.ci
+def test_a_mixture_of_experts_trains_on_rollouts_from_vllm_and_is_evaluated_there(project, shared, tiny, serve, gaps):
+    experiment = tiny_experiment(project, tiny_experts(shared, tiny), sft=None, **serve("vllm", None))
+    rows = [(f"What is {n} + 1?", n + 1, "train" if n < 9 else "test") for n in range(13)]
+    write_csv(project.root / "data/t.csv", [("question", "answer", "split"), *rows])
+    experiment["grpo"] |= {"steps": 3, "generations": 4, "learning_rate": 0.003, "rewards": noisy_rewards(project)}
+    experiment["evaluate"] |= {"checkpoints": ["grpo", "base"], "modes": ["auto", "skip"], "max_tokens": 16}
+    write_experiment(project, experiment)
+    run(project)
+    assert sql(project, "select distinct engine from artifacts where engine is not null") == [("vllm",)]
+    assert len(gaps) == 6
+    assert 0 < max(gaps) < 0.01
+    assert sql(project, "select max(kl) > 0.01 from training_steps") == [(True,)]  # so stale weights would show
+    embedded = Project(shutil.copytree(project.root, project.root.with_name(f"{project.root.name}-embedded")))
+    write_experiment(embedded, on("transformers", experiment, "evaluate"))
+    run(embedded)
+    assert_same_predictions(project, embedded)
+
+
+@pytest.mark.ci
+def test_a_server_steers_a_model_that_thinks_with_each_requests_seed_and_cutoff(project, tiny, serve):
+    source = model_source(project, tiny("wide_thinking"))
+    prompter, limits = source.prompter, f"--mm-processor-kwargs={json.dumps(source.prompter.image_options)}"
+    keys = serve("server", source.folder, limits, "--enable-scale-out", "--reasoning-parser=qwen3")
+    server, ours = ServerEngine(Server(**keys["server"]), source), opening.local_engine(source)
+    project.state.mkdir(exist_ok=True)
+    server.use(source.folder)
+    server.refuse_raw_log_probs(prompter.prompt(example(project.root, 0, images=0), think_prompt))
+    for images in (0, 1):
+        prompt = prompter.prompt(example(project.root, 0, images=images), think_prompt)
+        steering = [*map(prompter.forcing.steer, ("auto", "think", "skip")), (prompter.encode("<think>\nSo\n\n"), ())]
+        requests = [Request(prompt, 0, *each) for each in steering]
+        theirs, mine = server.generate(requests, 24, 0), ours.generate(requests, 24, 0)
+        assert [each.ids for each in theirs] == [each.ids for each in mine]
+        assert theirs[2].forced_log_probs == pytest.approx(mine[2].forced_log_probs, abs=0.01)
+
+        sampled = [Request(prompt, 1), Request(prompt, 2), Request(prompt, 3, cutoff=Cutoff(top_k=1))]
+        drawn = [each.ids for each in server.generate(sampled, 24, 1)]
+        assert drawn[0] != drawn[1] == server.generate(sampled[1:2], 24, 1)[0].ids
+        assert drawn[2] == mine[0].ids
 
 
 @pytest.mark.parametrize("tuning", [{"method": "lora"}, {"method": "full"}, {"method": "lora", "bits": 4}], ids=str)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.engines.tiny_experts import tiny_experts
 from tests.engines.vllm_here import PYTHON, needs_vllm
@@ -27,6 +27,15 @@ CASES = [
     for family in (*FAMILIES, *TEXT_FAMILIES, *NEWER_FAMILIES, "llava", "experts")
     for method in ("lora", "full")
 ]
+
+
+def as_published(model, folder):
+    """The Hub's checkpoints have one more level in the tower's names, which transformers drops and vLLM expects."""
+    weights = load_file(shutil.copytree(model, folder) / "model.safetensors")
+    renamed = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): each.clone() for name, each in weights.items()
+    }
+    save_file(renamed, folder / "model.safetensors", {"format": "pt"})
 
 
 @pytest.fixture
@@ -57,6 +66,8 @@ def trained(shared, tiny):
 
     def of(family, method):
         base = tiny_experts(shared, tiny) if family == "experts" else tiny(family)
+        if family in ("gemma3", "llava"):
+            base = made_once(shared / f"published-{family}", lambda folder: as_published(tiny(family), folder))
         return base, made_once(shared / f"trained-{family}-{method}", lambda folder: train(base, method, folder))
 
     return of

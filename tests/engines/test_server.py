@@ -209,6 +209,17 @@ def test_a_server_that_takes_no_ids_with_images_is_told_the_flag(project, tiny, 
         engine.generate([Request(engine.prompter.prompt(example(project.root, 0), think_prompt))], 4, 0)
 
 
+def test_grpo_refuses_log_probabilities_from_before_its_temperature(project, tiny, stub):
+    choice = {"token_ids": [93], "logprobs": {"content": [{"logprob": -5.2}]}}
+    stub.models = [{"id": str(tiny("smolvlm"))}]
+    stub.reply = lambda body: (200, {"prompt_token_ids": [1], "choices": [choice]})
+    experiment = tiny_experiment(project, tiny("smolvlm"), sft=None, server=stub.settings)
+    experiment["grpo"] |= {"engine": "server", "temperature": 0.7}
+    write_experiment(project, experiment)
+    with pytest.raises(TonError, match="--logprobs-mode processed_logprobs"):
+        run(project, stages=["dataset", "grpo"])
+
+
 @pytest.mark.parametrize("refusals", [2, 3])
 def test_new_weights_are_never_used_with_the_old_prefix_cache(project, tiny, stub, monkeypatch, refusals):
     monkeypatch.setattr(server_module, "RESET_WAIT", 0)

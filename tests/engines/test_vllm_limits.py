@@ -74,7 +74,7 @@ def test_linear_attention_in_float32_never_reaches_vllm(project, tiny):
         engine("server", "float32")
 
 
-@pytest.mark.parametrize("section", ["grpo"])
+@pytest.mark.parametrize("section", ["thoughts", "grpo"])
 @pytest.mark.parametrize(("temperature", "engine"), [(2, "vllm"), (2.5, "transformers"), (0.001, "transformers")])
 def test_a_temperature_that_vllm_does_not_take_is_settled_when_planning(project, section, temperature, engine):
     experiment = tiny_experiment(project, "some/model", **WITH_VLLM)

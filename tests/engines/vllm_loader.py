@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed import destroy_model_parallel, init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.utils import parse_fine_tuned_lora_name
 from vllm.model_executor.model_loader import get_model_loader
@@ -26,7 +26,8 @@ def faults(case, meeting_point):
     config = EngineArgs(case["base"], dtype="bfloat16", max_model_len=512, enforce_eager=True).create_engine_config()
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
         init_distributed_environment(1, 0, f"file://{meeting_point}", 0, "gloo")
-        ensure_model_parallel_initialized(1, 1)
+        destroy_model_parallel()  # a mixture of experts needs one more group
+        initialize_model_parallel(1, 1)
         model = initialize_model(config)
         as_saved, as_sent = (loaded(model, config, case[name]) for name in ("saved", "sent"))
     found = [f"{name} is not loaded" for name, weight in as_saved.items() if weight.isnan().all()]

@@ -16,6 +16,7 @@ commands:
   serve: folder flags --port --engine|auto|vllm|transformers --vllm-python --trust-remote-code --base --allow-image-host
   gc: --yes --project --forget
   bench: workloads --rounds --json
+  doctor: --vllm-python
 python:
   Completion: text thought answer bare
   Example: example_id split images question answer kind thought? columns?

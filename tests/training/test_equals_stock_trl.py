@@ -152,8 +152,9 @@ def test_a_pass_of_groups_without_spread_adds_nothing(project, tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("beta", [0, 0.04])
-@pytest.mark.parametrize("tuning", ["lora", "full"])
+@pytest.mark.parametrize(
+    ("tuning", "beta"), [("lora", 0), pytest.param("lora", 0.04, marks=pytest.mark.ci), ("full", 0), ("full", 0.04)]
+)
 def test_grpo_on_the_real_smolvlm(project, tuning, beta):
     from huggingface_hub import snapshot_download
 

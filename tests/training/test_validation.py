@@ -13,6 +13,7 @@ from tests.helpers import (
     write_experiment,
 )
 from ton_pipeline.cli.export import export_arm
+from ton_pipeline.errors import TonError
 from ton_pipeline.training.step_log import StepLog
 
 MEASURES = "accuracy, skip_rate, mean_tokens, format_rate"
@@ -73,8 +74,11 @@ def test_validation_changes_no_weight_and_never_reads_the_test_split(project, ti
     assert sorted(steps) == [("watched", "grpo", [0, 1, 2], 2), ("watched", "sft", [1, 2], 2)]
 
 
-def test_without_a_validation_split_the_last_step_is_kept_with_a_warning(project, finished):
+def test_without_a_validation_split_no_best_step_can_be_asked_for(project, finished):
     write_experiment(project, finished | {"validation": {"keep": "best"}})
+    with pytest.raises(TonError, match="no best step to keep"):
+        run(project, stages=["sft"])
+    write_experiment(project, finished | {"validation": {}})
     run(project, stages=["sft"], events=(events := []))
     assert any("is not validated" in event.text for event in events)
     assert "kept_step" not in artifact(project, "sft").metrics

@@ -1,5 +1,6 @@
 """The commands and their arguments."""
 
+import importlib.metadata
 import os
 import signal
 import sys
@@ -66,8 +67,20 @@ def _clean_up_when_terminated(context: typer.Context) -> None:
     context.call_on_close(lambda: signal.signal(signal.SIGTERM, before))
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"ton {importlib.metadata.version('ton-pipeline')}")
+        raise typer.Exit
+
+
 @app.callback()
-def ton(context: typer.Context, project: Folder = None) -> None:
+def ton(
+    context: typer.Context,
+    project: Folder = None,
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
     """Teach a vision-language model when to think."""
     context.obj = project
 
@@ -337,6 +350,18 @@ def bench(
     from ton_pipeline.cli.bench import run_bench
 
     run_bench(workloads or [], rounds, as_json=as_json)
+
+
+@app.command()
+def doctor(
+    vllm_python: Annotated[
+        Path | None, typer.Option(help="The interpreter of another environment that has vLLM.", exists=True)
+    ] = None,
+) -> None:
+    """Run a tiny random model through every stage on this machine, and print what works. It downloads nothing."""
+    from ton_pipeline.cli.doctor import run_doctor
+
+    run_doctor(vllm_python)
 
 
 def main() -> None:

@@ -92,5 +92,6 @@ def _results(project: Project, nodes: list[Node]) -> Result:
     wanted = {(node.experiment, node.arm) for node in scored} or {(node.experiment, None) for node in nodes}
     records = [record for record in result.records() if (record["experiment"], record.get("arm")) in wanted]
     constant = {name for name in ("experiment", "seed") if len({record.get(name) for record in records}) == 1}
-    columns = [name for name in result.columns if name not in constant]
+    empty = {name for name in result.columns if records and all(record[name] is None for record in records)}
+    columns = [name for name in result.columns if name not in constant | empty]
     return Result(columns, [tuple(record[name] for name in columns) for record in records])

@@ -11,6 +11,7 @@ from ton_pipeline.engines.remote import Call, RemoteEngine, Reply
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest
 from ton_pipeline.models.loading import ModelSource, is_adapter
+from ton_pipeline.packed.sequences import Prompt, Request
 from ton_pipeline.runtime.experiment.placement import Server
 
 FOR_ADAPTERS = "Adapters need `VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve --enable-lora`, on the same file system."
@@ -41,6 +42,16 @@ class ServerEngine(RemoteEngine):
             self.client.send("/server_info", remedy=FOR_WEIGHTS)
             self._changed.touch()
             self._reload(checkpoint)
+
+    def refuse_raw_log_probs(self, prompt: Prompt) -> None:
+        """By default a server reports log-probabilities from before the temperature, and so from before a bias."""
+        unlikely = self.prompter.encode("~")[0]
+        sampling = self._sampling(Request(prompt), 1, 1, ()) | {"logit_bias": {unlikely: 100}}
+        if self._ask(Call(prompt, (), sampling)).log_probs[0] < -1e-3:
+            raise TonError(
+                "This server reports log-probabilities from before the temperature, which would weigh GRPO's tokens "
+                "wrongly. Start it with `--logprobs-mode processed_logprobs`, or set `grpo.temperature: 1`."
+            )
 
     def close(self) -> None:
         with contextlib.suppress(TonError):

@@ -1,23 +1,25 @@
 """The stage `grpo`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ton_pipeline.data.schema import REJECTS
 from ton_pipeline.errors import TonError
 from ton_pipeline.example import Example
+from ton_pipeline.project import Project
 from ton_pipeline.runtime.experiment.placement import Placement
 from ton_pipeline.runtime.footprint import SKIP_TOKENS, Footprint, Steps
 from ton_pipeline.runtime.job import Job, Metrics
-from ton_pipeline.runtime.params import edited
+from ton_pipeline.runtime.params import Json, edited
 from ton_pipeline.runtime.planner import Scope
 from ton_pipeline.runtime.stage import Planned, Preview, Quality, Stage
 from ton_pipeline.runtime.store.artifacts import Artifact, Store
 from ton_pipeline.stages.checks import WELL_FORMED, ModelCheck, well_formed
-from ton_pipeline.stages.dataset import kinds_of
 from ton_pipeline.stages.inputs import scorer_of, training_run_of
 from ton_pipeline.stages.keys import PipelineKeys, Scoring
 from ton_pipeline.stages.params import TRIAL_STEPS, TrainingParams, check_batch, engine_for_sampling, training_fields
+from ton_pipeline.stages.scorer import rewards_hold, scorer_calls, without_scorer
 from ton_pipeline.stages.skip_sft import model_after_sft
 from ton_pipeline.training.grpo.settings import Grpo
 from ton_pipeline.training.tables import ROLLOUTS, STEPS, TIMINGS, VALIDATIONS
@@ -60,7 +62,7 @@ class GrpoStage(Stage[GrpoParams]):
         return Planned(
             params,
             {"dataset": scope.nodes["dataset"], "sft": model_after_sft(scope)},
-            [params.prompt.template, *kinds_of(scope), *grpo.rewards],
+            [params.prompt.template, *scorer_calls(scope), *grpo.rewards],
             check=ModelCheck.of_training(scope, grpo.max_tokens),
         )
 
@@ -87,6 +89,12 @@ class GrpoStage(Stage[GrpoParams]):
                 f"vllm.tensor_parallel is {placement.vllm.tensor_parallel}, and GRPO's engines share the trainer's "
                 "GPUs. Make `execution.devices` a multiple of it."
             )
+
+    def essential(self, parameters: Json) -> Json:
+        return without_scorer(parameters)
+
+    def still_holds(self, project: Project, stored: Artifact, parents: Mapping[str, Artifact]) -> bool:
+        return rewards_hold(project, parents["dataset"], stored)
 
     def footprint(self, params: GrpoParams) -> Footprint:
         grpo, fit = params.grpo, "prompts_per_pass" not in params.grpo.model_fields_set
@@ -129,8 +137,10 @@ def _shorter_run(job: Job[GrpoParams]) -> Path | None:
     shorter = {}
     for run in Store(job.project.store).outputs_of(job.stage.name):
         steps, file = run.parameters["grpo"]["steps"], job.project.end_state(run.key)
-        same = edited(params, {"grpo.steps": steps}).keyed() == params.keyed(run.parameters)
-        if same and run.parent_contents == parents and steps < params.grpo.steps and file.exists():
+        ours, theirs = edited(params, {"grpo.steps": steps}).keyed(), params.keyed(run.parameters)
+        same = without_scorer(ours) == without_scorer(theirs) and run.parent_contents == parents
+        can_go_on = same and steps < params.grpo.steps and file.exists()
+        if can_go_on and rewards_hold(job.project, job.inputs["dataset"], run):
             shorter[steps] = file
     return shorter[max(shorter)] if shorter else None
 

@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 
 from ton_pipeline.answers.rewards import Reward
 from ton_pipeline.engines.completions import predict
+from ton_pipeline.errors import TonError
 from ton_pipeline.packed.sequences import Engine
 from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.training import live, ranks
@@ -27,10 +28,11 @@ def validation_tasks(run: TrainingRun, max_tokens: int) -> list[Task]:
     sample = sorted(examples, key=lambda each: each.example_id)[: run.validation.examples]
     tasks = [Task(each, prompter.prompt(each, run.wording)) for each in sorted(sample, key=lambda each: each.images)]
     if not (tasks := [task for task in tasks if len(task.prompt.ids) + max_tokens <= prompter.context]):
-        run.warn(
-            "The split `validation` has no rows with a gold that fit the model, so this stage is not validated and "
-            "keeps its last step. Set `dataset.fractions.validation` to make that split from the training rows."
-        )
+        cause = "The split `validation` has no rows with a gold that fit the model"
+        remedy = "Set `dataset.fractions.validation` to make that split from the training rows."
+        if run.validation.keep == "best":
+            raise TonError(f"validation.keep: {cause}, so there is no best step to keep. {remedy}")
+        run.warn(f"{cause}, so this stage is not validated. {remedy}")
     return tasks
 
 

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.skipif(len(machine.gpus()) == 1, reason="two ranks need
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_two_ranks_give_one_processs_gradients_also_when_one_has_no_reward_spread(project, tiny):
     command, variables = launcher(2)
     command += ["-m", "tests.runtime.workers.ranks_step", project.root, tiny("qwen2_5_vl")]
@@ -39,7 +40,7 @@ def test_two_ranks_give_one_processs_gradients_also_when_one_has_no_reward_sprea
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.ci)])
 def test_grpo_resumes_on_two_ranks_and_keeps_every_ranks_rollouts(tmp_path, tiny, strategy):
     alone, project = Project(tmp_path / "a"), Project(tmp_path / "b")
     for each in (alone, project):

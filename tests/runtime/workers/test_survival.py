@@ -40,6 +40,7 @@ def ask(example):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_sigkill_in_every_stage_ends_as_an_unbroken_run_does(tmp_path, tiny):
     unbroken, project = Project(tmp_path / "a"), Project(tmp_path / "b")
     for each in (unbroken, project):

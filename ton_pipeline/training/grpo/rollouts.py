@@ -19,6 +19,7 @@ from ton_pipeline.packed.model import PackedModel
 from ton_pipeline.packed.sequences import Engine, Generation, Prompt, Request
 from ton_pipeline.training import ranks
 from ton_pipeline.training.grpo import sharing
+from ton_pipeline.training.grpo.settings import Grpo
 from ton_pipeline.training.own_engine import own_engine
 from ton_pipeline.training.run import TrainingRun, gpu_bytes
 from ton_pipeline.training.weights import save_weights
@@ -29,7 +30,7 @@ CPU_SHARE = 0.3
 
 @contextmanager
 def rollout_engine(
-    run: TrainingRun, model: Any, packed: PackedModel | None, prompts: list[Prompt], max_tokens: int
+    run: TrainingRun, model: Any, packed: PackedModel | None, prompts: list[Prompt], settings: Grpo
 ) -> Iterator[Engine]:
     source, start, tuning = run.source, run.start, run.tuning
     if source.engine == "transformers":
@@ -47,9 +48,11 @@ def rollout_engine(
     try:
         if ranks.own() % span == 0 and source.engine == "server":
             engine = ServerEngine(run.placement.server, source)
+            if settings.temperature != 1:
+                engine.refuse_raw_log_probs(prompts[0])
         elif ranks.own() % span == 0:
             rank, gpus = tuning.rank if as_adapter else 0, [gpu for gpu in own if gpu]
-            card, limits = gpu_bytes(), RequestLimits.of(prompts, max_tokens)
+            card, limits = gpu_bytes(), RequestLimits.of(prompts, settings.max_tokens)
             share = run.gpu_sizing(prompts, 0).vllm_share(card) if card else CPU_SHARE
             if as_adapter and start != "base" and source.checkpoints[start].has_token_rows:
                 weights = stack.enter_context(source.copy_of(source.beneath_adapter(start, on_cpu=True)))

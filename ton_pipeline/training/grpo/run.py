@@ -51,9 +51,7 @@ def train_grpo(
     runnable = source.runnable(model, run.start, train_vision=run.tuning.vision)
     packed = runnable if isinstance(runnable, PackedModel) else None
     held_out, validator = validation_tasks(run, settings.max_tokens), None
-    with rollout_engine(
-        run, model, packed, prompts + [task.prompt for task in held_out], settings.max_tokens
-    ) as engine:
+    with rollout_engine(run, model, packed, prompts + [task.prompt for task in held_out], settings) as engine:
         if held_out:
             # Each call to vLLM sends it the weights, so it gets only one.
             batch = size if source.engine == "transformers" else len(held_out)
