@@ -1,16 +1,18 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 import yaml
-from transformers import Qwen2Config
+from transformers import AutoConfig, Qwen2Config
 
 from tests.helpers import DATA, needs_data, nodes, run, sql, tiny_experiment, write_experiment
 from ton_pipeline import machine
+from ton_pipeline.capacity import shapes
 from ton_pipeline.capacity.preflight import preflight
 from ton_pipeline.cli.estimate import show_estimate
 from ton_pipeline.errors import TonError
@@ -80,6 +82,37 @@ def test_every_family_has_an_estimate(estimate, model, billions):
     rows, _ = estimate({"model": str(DATA / "model_configs" / model), "dataset": {"source": "scenes"}}, 80, 1)
     sft = next(row for row in rows if row["stage"] == "sft")
     assert sft["parts"]["weights"] == pytest.approx(2 * billions, rel=0.04)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "billions"),
+    [("smollm3", 3.08), ("mistral", 7.24), ("phi3", 3.82), ("mixtral", 46.7), ("llava", 7.06)],
+)
+def test_any_decoder_has_an_estimate(estimate, tmp_path, model_type, billions):
+    """transformers' default sizes are those of a published model."""
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path / "model")
+    rows, _ = estimate({"model": "model", "dataset": {"source": "scenes"}}, 80, 1)
+    by_stage = {row["stage"]: row for row in rows}
+    assert by_stage["sft"]["parts"]["weights"] == pytest.approx(2 * billions, rel=0.04)
+    assert by_stage["grpo"]["fits"] == (billions < 40)
+
+
+def test_the_sizes_from_a_configuration_are_those_of_the_family(monkeypatch):
+    config = Qwen2Config(hidden_size=512, intermediate_size=1024, num_hidden_layers=3, num_key_value_heads=4)
+    known = shapes.shape_of(config)
+    monkeypatch.setattr(shapes, "family_of", lambda _: None)
+    found = shapes.shape_of(config)
+    assert replace(found.text, widest=1024) == known.text
+    assert found.layer_parameters == known.layer_parameters + 512  # with the last norm
+    for size in ("cached", "vocabulary", "parameters", "vision_parameters", "lora_parameters"):
+        assert getattr(found, size) == getattr(known, size)
+
+
+def test_a_model_that_thinks_gets_no_trained_baseline_before_its_first_run(estimate, tiny):
+    rows, _ = estimate({"model": str(tiny("qwen3")), "dataset": {"source": "scenes"}}, 80, 1)
+    assert {(row["arm"], row["stage"]) for row in rows if row["arm"] not in (None, "ton")} == {
+        ("original", "predictions")
+    }
 
 
 @needs_data

@@ -76,7 +76,7 @@ def test_a_projection_scales_only_the_steps_and_counts_each_real_output_once(pro
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", ["trial", "probe"])
+@pytest.mark.parametrize("command", [pytest.param("trial", marks=pytest.mark.ci), "probe"])
 def test_a_trial_projects_each_stage_and_leaves_only_the_dataset(project, tiny, command):
     experiment = tiny_experiment(project, tiny("smolvlm"), report={"baseline": False})
     splits = ["train"] * 6 + ["validation"] * 3 + ["test"] * 3

@@ -41,8 +41,8 @@ keys:
   grpotrl: activation_checkpointing adam_beta1 adam_beta2 adam_epsilon lr_scheduler_type max_grad_norm warmup_steps
     weight_decay loss_type use_bias_correction_kl vllm_importance_sampling_clip_max num_iterations epsilon
     epsilon_high
-  image: min_pixels max_pixels
-  prompt: template coordinates|auto|unit|pixels|thousandths system
+  image: min_pixels max_pixels enforced
+  prompt: template coordinates|auto|unit|pixels|thousandths system thinks date
   report: margin token_budget arm baseline
   scoring: tolerance
   server: url api_key_env concurrency timeout retries

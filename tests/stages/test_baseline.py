@@ -12,6 +12,7 @@ from ton_pipeline.cli.export import export_arm, show_report
 from ton_pipeline.cli.summary import summary
 from ton_pipeline.errors import TonError
 from ton_pipeline.models.thinking import pin_thinking, pinned_thinking
+from ton_pipeline.runtime.experiment.settings import Settings
 from ton_pipeline.runtime.inventory import Inventory
 from ton_pipeline.stages.baseline import refuse_a_wrong_baseline, with_pinned_baseline
 
@@ -102,22 +103,27 @@ def test_a_model_that_thinks_is_judged_against_itself_untouched(project, tiny):
     folder = shutil.copytree(tiny("qwen3"), project.root / "model")
     assert planned(project, model="model", seeds=[1, 2])[0] == "always-think"  # it has not been looked at
     too_early = plan(project)
-    with pytest.raises(TonError, match="already thinks, so its baseline is not the one"):
+    with pytest.raises(TonError, match="planned before its model's chat template"):
         refuse_a_wrong_baseline(too_early, "exp")
     assert with_pinned_baseline(too_early, "exp").reports["exp"].baseline == "original"
     refuse_a_wrong_baseline(plan(project), "exp")
 
     added = [node for node in nodes(project) if node.arm not in (None, "ton")]
-    assert [node.asset for node in added] == ["exp/original/predictions", "exp/original/scores"]
+    assert [node.asset for node in added] == [
+        f"exp/original/seed-{seed}/{stage}" for seed in (1, 2) for stage in ("predictions", "scores")
+    ]
     assert (added[0].params.evaluate.checkpoints, added[0].params.evaluate.modes) == (["base"], ["auto"])
     assert planned(project, model="model", arms={"ton": {}, "today": {"sft": None, "grpo": None}})[0] == "today"
+    other_draws = {"ton": {}, "today": {"sft": None, "grpo": None, "seeds": [5]}}
+    assert planned(project, model="model", arms=other_draws)[0] == "original"
+    assert planned(project, model="model", prompt={"thinks": False})[0] == "always-think"
 
     (folder / "chat_template.jinja").write_bytes((tiny("llama") / "chat_template.jinja").read_bytes())
     assert pinned_thinking(project, "model", None) is None
 
 
 def test_think_tags_in_the_vocabulary_do_not_make_a_model_think(project, tiny):
-    pin_thinking(project, model := str(tiny("qwen3_vl_instruct")), None, remote_code=False)
+    pin_thinking(project, Settings(model=(model := str(tiny("qwen3_vl_instruct")))))
     assert pinned_thinking(project, model, None) is False
 
 
@@ -136,7 +142,7 @@ print(*{"torch", "transformers", "huggingface_hub"} & set(sys.modules))
 
 
 def test_torch_is_not_loaded_for_a_pinned_model_nor_for_one_without_a_think_tag(project, tiny):
-    pin_thinking(project, thinker := str(tiny("qwen3")), None, remote_code=False)
+    pin_thinking(project, Settings(model=(thinker := str(tiny("qwen3")))))
     planned(project, model=thinker)
     write_experiment(project, {"model": str(tiny("llama")), "dataset": {"source": "scenes"}}, "plain")
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH], cwd=project.root, text=True)

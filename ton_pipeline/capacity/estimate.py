@@ -11,9 +11,8 @@ import psutil
 from transformers import AutoConfig
 
 from ton_pipeline import machine
-from ton_pipeline.capacity.memory import Shape
+from ton_pipeline.capacity.shapes import NoEstimateError, image_tokens, shape_of
 from ton_pipeline.capacity.sizing import TEXT_TOKENS, Sizing, usable
-from ton_pipeline.errors import TonError
 from ton_pipeline.models.families import family_of
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.outputs import Outputs
@@ -22,10 +21,6 @@ from ton_pipeline.runtime.plan import Node
 
 Edits = dict[str, Any]
 """New values of experiment keys, by their dotted names."""
-
-
-class NoEstimateError(TonError):
-    """The model's configuration does not load, or its family is unknown."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +120,8 @@ class Estimate:
             yield {"tuning.bits": 4} | ({f"{section}.engine": "transformers"} if self.sizing.params.engine else {})
         if footprint.max_tokens:
             yield {f"{section}.max_tokens": footprint.max_tokens // 2}
-        yield {"image.max_pixels": max(4096, self.sizing.params.image.max_pixels // 2)}
+        if self.sizing.scales_images:
+            yield {"image.max_pixels": max(4096, self.sizing.params.image.max_pixels // 2)}
 
 
 def _as_yaml(value: Any) -> str:
@@ -164,20 +160,19 @@ def _sizing(project: Project, node: Node, devices: Devices) -> Sizing:
     """The node's sizing, for a prompt with one image of the largest size allowed."""
     params = Outputs(project).params(node)
     assert isinstance(params, ModelParams)
-    if params.model_files:
-        config = _config(str(project.path(params.model)), params.model_files, local=True)
-    else:
-        config = _config(params.model, params.commit or params.revision)
-    if (family := family_of(config)) is None:
-        raise NoEstimateError(f"model: there is no estimate for `{config.model_type}` models. Use `ton run --trial`.")
-    image, shape = family.image_tokens(config, params.image.max_pixels), Shape.of(config, family)
-    return Sizing(node.stage, params, node.placement, shape, devices.gpu, image + TEXT_TOKENS, image)
+    name = str(project.path(params.model)) if params.model_files else params.model
+    version, remote_code = params.model_files or params.commit or params.revision, params.trust_remote_code
+    config = _config(name, version, local=bool(params.model_files), remote_code=remote_code)
+    image, shape = image_tokens(config, params.image.max_pixels), shape_of(config, remote_code=remote_code)
+    packed, scales = family_of(config) is not None, image_tokens(config, params.image.max_pixels // 2) < image
+    sizing = Sizing(node.stage, params, node.placement, shape, devices.gpu, image + TEXT_TOKENS, image)
+    return replace(sizing, packed=packed, scales_images=scales)
 
 
 @functools.cache
-def _config(name: str, version: str | None, *, local: bool = False) -> Any:
+def _config(name: str, version: str | None, *, local: bool, remote_code: bool) -> Any:
     try:
-        return AutoConfig.from_pretrained(name, revision=None if local else version, trust_remote_code=False)
+        return AutoConfig.from_pretrained(name, revision=None if local else version, trust_remote_code=remote_code)
     except (OSError, ValueError) as error:
         raise NoEstimateError(
             f"model: the configuration of `{name}` does not load. {str(error).splitlines()[0]}"

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from ton_pipeline.capacity import memory
 from ton_pipeline.capacity.memory import MicroBatch, Parts, Shape, Training
+from ton_pipeline.capacity.shapes import shape_of
 from ton_pipeline.models.loading import ModelSource
 from ton_pipeline.packed.sequences import Prompt
 from ton_pipeline.runtime.experiment.placement import Placement
@@ -40,6 +41,10 @@ class Sizing:
     prompt_tokens: int
     image_tokens: int
     target_tokens: int = THOUGHT_TOKENS
+    packed: bool = True
+    """The model takes the fast path. If not, each completion has its own copy of its prompt, and all its logits."""
+    scales_images: bool = True
+    """A lower `image.max_pixels` gives it fewer image tokens."""
 
     @classmethod
     def on_this_gpu(
@@ -53,11 +58,10 @@ class Sizing:
     ) -> Self:
         """The sizing of a running stage, from its real prompts. `target` is the tokens of SFT's longest completion."""
         prompter = source.prompter
-        assert prompter.family
         longest = max(len(prompt.ids) for prompt in prompts)
         image = max(prompt.ids.count(prompter.image_id) for prompt in prompts)
-        shape = Shape.of(prompter.config, prompter.family)
-        return cls(stage, params, placement, shape, True, longest, image, target)
+        shape = shape_of(prompter.config, remote_code=params.trust_remote_code)
+        return cls(stage, params, placement, shape, True, longest, image, target, packed=prompter.family is not None)
 
     @functools.cached_property
     def footprint(self) -> Footprint:
@@ -76,14 +80,14 @@ class Sizing:
         if self.footprint.probed:
             return self._probe_fitting
         # On a CPU, our decoder keeps a second copy of the layers' weights, laid out for its matmuls.
-        rearranges = not self.on_gpu and self.params.engine in (None, "transformers")
+        rearranges = self.packed and not self.on_gpu and self.params.engine in (None, "transformers")
         copy = {"rearranged_weights": self.shape.layer_parameters * self._width} if rearranges else {}
         return self._peak(micro_batch) | copy
 
     def _peak(self, micro_batch: int) -> Parts:
         if not self.footprint.steps:
             return self._engine(loaded=False)
-        step = memory.training_step(self.shape, self._training, self._batch(micro_batch))
+        step = self._step(micro_batch)
         if self.params.engine is None:
             return step
         if self.params.engine == "vllm":  # a sleeping vLLM keeps its CUDA context
@@ -99,10 +103,10 @@ class Sizing:
             return 1
         share = self.footprint.prompts // self.placement.execution.devices
         sizes = [size for size in range(1, share + 1) if share % size == 0]
-        if not self.on_gpu or not steps.fit_micro_batch:
+        if not self.on_gpu or not self.packed or not steps.fit_micro_batch:
             return max((size for size in sizes if size <= steps.micro_batch), default=1)
         useful = (size for size in sizes if self._batch(size).tokens <= SATURATING_TOKENS)
-        tensors = {size: memory.training_step(self.shape, self._training, self._batch(size)) for size in useful}
+        tensors = {size: self._step(size) for size in useful}
         return max((size for size, parts in tensors.items() if sum(parts.values()) <= 0.8 * usable(card)), default=1)
 
     def vllm_share(self, card: float) -> float:
@@ -161,6 +165,14 @@ class Sizing:
         buckets = training.trained(self.shape) * (4 if training.rank else training.width)
         kept = {"communication": buckets} if training.devices > 1 and not training.sharded else {}
         return memory.resident(self.shape, training) | kept
+
+    def _step(self, prompts: int) -> Parts:
+        batch = self._batch(prompts)
+        if self.packed:
+            return memory.training_step(self.shape, self._training, batch)
+        rows = replace(batch, prompts=prompts * len(batch.completions), completions=(max(batch.completions),))
+        logits = rows.completion_tokens * self.shape.vocabulary * (2 * self._width + 4)  # and their log-softmax
+        return memory.training_step(self.shape, self._training, rows) | {"logits": logits}
 
     def _batch(self, prompts: int) -> MicroBatch:
         """A micro-batch in which every completion is as long as its limit."""

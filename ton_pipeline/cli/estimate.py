@@ -1,8 +1,10 @@
 """`ton estimate`."""
 
+import functools
 import json
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 from ton_pipeline.capacity.estimate import Devices, Estimate, disk_bytes, estimates
 from ton_pipeline.cli.printing import print_table
@@ -10,10 +12,11 @@ from ton_pipeline.cli.selection import experiment_name, nodes_of
 from ton_pipeline.errors import TonError
 from ton_pipeline.project import Project, recipes
 from ton_pipeline.results.warehouse.query import Result
-from ton_pipeline.runtime.plan import Node
+from ton_pipeline.runtime.plan import Node, Plan
 from ton_pipeline.runtime.planner import plan_project
 from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.stages import STAGES
+from ton_pipeline.stages.baseline import pin_models
 
 
 def show_estimate(
@@ -21,8 +24,10 @@ def show_estimate(
 ) -> None:
     name = experiment_name(experiment)
     files = {key: file for key, file in (recipes() | project.own_experiments()).items() if key == name}
-    plan = plan_project(project, STAGES, files or None, _as_on_a_gpu if gigabytes else None)
-    nodes = nodes_of(plan, name)
+    make_plan = functools.partial(plan_project, project, STAGES, files or None, _as_on_a_gpu if gigabytes else None)
+    if name in (plan := make_plan()).nodes:
+        _look_at_the_models(plan, files[name])
+    nodes = nodes_of(make_plan(), name)
     for node in nodes:
         node.stage.check(node.params, node.placement)
     devices = _devices(nodes, gigabytes, gpus)
@@ -39,6 +44,14 @@ def show_estimate(
     for each in found:
         if not each.fits:
             print(each.problem(), file=sys.stderr)
+
+
+def _look_at_the_models(plan: Plan, file: Path) -> None:
+    """Whether a model already thinks decides which stages there are. A bare configuration still gets its estimate."""
+    try:
+        pin_models(plan, file)
+    except TonError as error:
+        print(f"A run would stop at once: {error}", file=sys.stderr)
 
 
 def _devices(nodes: list[Node], gigabytes: float | None, gpus: int | None) -> Devices:

@@ -23,6 +23,7 @@ from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.plan import Node, Plan
 from ton_pipeline.runtime.planner import plan_project
 from ton_pipeline.stages import STAGES
+from ton_pipeline.stages.baseline import with_pinned_baseline
 from ton_pipeline.stages.predictions import PredictionsParams
 from ton_pipeline.stages.scores import SCORES
 from ton_pipeline.stages.thoughts import THOUGHTS
@@ -32,8 +33,9 @@ BOTH_FORCED = {"evaluate.modes": ["auto", "think", "skip"]}
 
 def run_probe(project: Project, experiment: str, arms: list[str], size: int) -> None:
     run_experiment(project, experiment, "dataset", arms, trial=False)
-    plan, display = plan_project(project, STAGES), Display()
-    nodes = select(nodes_of(plan, experiment_name(experiment)), None, arms)
+    name, display = experiment_name(experiment), Display()
+    plan = with_pinned_baseline(plan_project(project, STAGES), name)
+    nodes = select(nodes_of(plan, name), None, arms)
     for warning in preflight(project, nodes):
         display.warn(warning)
     trial_command.run_trial(plan, nodes, display, size, BOTH_FORCED, functools.partial(read_trial, plan))

@@ -11,32 +11,33 @@ import jinja2
 from ton_pipeline.answers.completion import TAG
 from ton_pipeline.errors import TonError
 from ton_pipeline.example import Turn
+from ton_pipeline.models.defaults import CLOCK
 from ton_pipeline.models.template_probe import QUESTION, REPLY, Arguments, Switch, native_thinking
 from ton_pipeline.models.think_block import TAGS
 
 # An export's chat template holds the base model's between these. The empty texts keep Jinja from trimming its ends.
 BASE_START, BASE_END = '{#- The template of the base model. -#}{{ "" }}', '{{ "" }}{#- Its end. -#}'
-CLOCK = "strftime_now"
-"""The function by which a template reads today's date."""
 
 
 class ChatFormat:
     def __init__(self, processor: Any, *, thinks: bool | None = None, date: datetime.date | None = None) -> None:
-        """`thinks` overrules what the template shows. `date` is what it takes for today, and by default is today."""
+        """`thinks` overrules what the template shows. `date` takes the place of the template's clock."""
         self._takes_images = hasattr(processor, "image_processor")
         self._tokenizer = tokenizer = processor.tokenizer if self._takes_images else processor
         processor.chat_template = own = _base_template(processor, tokenizer)
         self.writes_date = CLOCK in own
-        self.template = _stopped_clock(date or datetime.date.today()) + own if self.writes_date else own
+        self.template = _stopped_clock(date) + own if date and self.writes_date else own
         """The model's template, with the date fixed. The processor keeps the model's own."""
-        thinking = native_thinking(own, self._render_texts, thinks)
-        self.block, self.switch = thinking or (TAGS, Switch())
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         control = [token for token in special if not TAG.fullmatch(token)]
         self.control = re.compile("|".join(map(re.escape, control)))
         """Finds the tokens that structure a conversation, which no text may hold."""
-        self.lead, self.end = self._around_a_reply(tokenizer.eos_token)
-        """What the template writes before a reply, and the token that ends one."""
+        try:
+            self.block, self.switch = native_thinking(own, self._render_texts, thinks) or (TAGS, Switch())
+            self.lead, self.end = self._around_a_reply(tokenizer.eos_token)
+            """What the template writes before a reply, and the token that ends one."""
+        except jinja2.TemplateError as error:
+            raise TonError(f"model: its chat template fails on one question and its reply: {error}") from error
 
     def message(self, turn: Turn) -> dict[str, Any]:
         """A turn as transformers takes it."""

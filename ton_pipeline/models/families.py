@@ -212,7 +212,7 @@ class Gemma3Text(TextOnly):
 
 
 class Gemma3(Family):
-    """Its processor gives every image the same number of tokens, whatever the limits."""
+    """Its processor gives every image the same number of tokens."""
 
     language_model = "language_model"
     vision_modules: tuple[str, ...] = ("vision_tower", "multi_modal_projector")
@@ -239,7 +239,7 @@ class Gemma3(Family):
 
 
 class Gemma4(Family):
-    """Its processor scales every image to its own budget of tokens, whatever the limits."""
+    """Its processor scales every image to a budget of tokens."""
 
     language_model = "language_model"
     vision_modules = ("vision_tower", "embed_vision")

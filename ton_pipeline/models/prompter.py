@@ -23,6 +23,7 @@ from ton_pipeline.models.chat_format import BASE_END, BASE_START, ChatFormat
 from ton_pipeline.models.families import NO_IMAGE, family_of, image_token, placeholders
 from ton_pipeline.models.forcing import Forcing
 from ton_pipeline.models.generation_config import GenerationSettings
+from ton_pipeline.models.image_limits import limit_images
 from ton_pipeline.models.think_block import TAGS
 from ton_pipeline.packed.model import FeatureStore, PackedModel
 from ton_pipeline.packed.sequences import Cutoff, Ids, Prompt
@@ -64,8 +65,7 @@ class Prompter:
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
         self.family = family_of(self.config)
-        sizes = None if limits.min_pixels == Image().min_pixels else limits.min_pixels, limits.max_pixels
-        self.image_options = self.family.limit_images(self.processor, self.config, *sizes) if self.family else {}
+        self.image_options = limit_images(self.processor, self.config, limits) if self.sees else {}
         self.coordinates = (
             (self.family.coordinates if self.family else "unit") if coordinates == "auto" else coordinates
         )

@@ -9,6 +9,7 @@ import jinja2
 
 from ton_pipeline.errors import TonError
 from ton_pipeline.models.think_block import ThinkBlock
+from ton_pipeline.models.thinking import THINKING_WORDS
 
 Arguments = dict[str, Any]
 """Variables of a chat template, which a server takes as `chat_template_kwargs`."""
@@ -16,8 +17,6 @@ Render = Callable[[list[dict[str, str]], Arguments], str]
 """Renders messages. A conversation that ends with the user's turn gets the start of a reply."""
 
 QUESTION, THOUGHT, REPLY = "QUESTION", "PONDERING", "TARGET"
-THINKING_WORDS = "think|thought|reason"
-"""Switches, tags and a reply's field for its thought are all named with one of these."""
 
 _ASKING = {"role": "user", "content": QUESTION}
 _REPLYING = {"role": "assistant", "content": REPLY}
@@ -114,7 +113,7 @@ def _thinks_unasked(template: str, render: Render, block: ThinkBlock) -> bool:
     """Of a template that knows a think block and has no switch."""
     start, end = block.tags
     prompt = render([_ASKING], {})
-    if _ends_open(prompt, block) or start in prompt.rpartition(QUESTION)[0]:  # a system prompt can ask for the block
+    if _ends_open(prompt, block) or re.search(THINKING_WORDS, prompt, re.IGNORECASE):  # as in a level of effort
         return True
     if end in _after_question(_rendered(render, [_ASKING, _REPLYING], {}) or ""):
         return False  # Qwen3's Instruct models put an empty block before every reply, and never write in one
@@ -138,7 +137,7 @@ def _as_written(block: ThinkBlock, render: Render, switch: Switch, whole: str) -
 
     def from_its_start(text: str) -> str:
         """Some models write a line break between the reply's header and the block."""
-        reply = text.removeprefix(header)
+        reply = text.partition(header)[2] if header else text
         return reply if reply.lstrip().startswith(start) else text[text.rindex(start) :]
 
     if THOUGHT in whole:

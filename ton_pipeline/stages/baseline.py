@@ -6,10 +6,12 @@ If `model` already thinks, that is `model` untouched. Otherwise it is the judged
 import itertools
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 from ton_pipeline.errors import TonError
-from ton_pipeline.models.thinking import pin_thinking, pinned_thinking
+from ton_pipeline.models.defaults import pin_defaults, with_defaults
+from ton_pipeline.models.thinking import already_thinks, pin_thinking
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.experiment.loading import Experiment, load_experiments
 from ton_pipeline.runtime.params import edited
@@ -37,7 +39,9 @@ def with_baseline(project: Project, experiment: Experiment) -> Experiment:
 
     A model that has not been looked at yet is planned as one that does not think. `with_pinned_baseline` looks.
     """
-    arms, named = experiment.arms, experiment.report.baseline
+    arms = {name: with_defaults(project, arm) for name, arm in experiment.arms.items()}
+    experiment = replace(experiment, arms=arms, shared=with_defaults(project, experiment.shared))
+    named = experiment.report.baseline
     judged: Arm = arms[str(experiment.report.arm)]
     if named is False:
         return experiment
@@ -45,45 +49,52 @@ def with_baseline(project: Project, experiment: Experiment) -> Experiment:
         is_itself = _is_same_model(arms[named], judged) and _shares_weights(arms[named], judged)
         return _judged_against(experiment, False) if is_itself else experiment
 
-    thinks = pinned_thinking(project, judged.model, judged.revision)
+    thinks = already_thinks(project, judged)
     baseline = _original(judged) if thinks else _always_think(judged)
     if _is_same_model(baseline, judged):
         return _judged_against(experiment, False)
     for name, arm in arms.items():
-        if _is_same_model(arm, baseline) and _is_comparable(arm, judged):
+        if _is_same_model(arm, baseline) and _is_comparable(arm, judged) and (not thinks or _draws_alike(arm, judged)):
             return _judged_against(experiment, name)
     name = _free_name("original" if thinks else "always-think", arms)
     return _judged_against(replace(experiment, arms={**arms, name: baseline}), name)
 
 
-def with_pinned_baseline(plan: Plan, file: str) -> Plan:
-    """The plan made again, once it is known whether the models of this file's default baselines think.
-
-    The first call for a model may use the network and load transformers. It comes before every launch.
-    """
+def pin_models(plan: Plan, file: Path) -> None:
+    """Looks at the models of this file's arms. The first call for a model may use the network and load transformers."""
     project = plan.project
-    experiments = load_experiments(project, project.experiments()[file], plan.stages)
-    judged = [each.arms[str(each.report.arm)] for each in experiments if each.report.baseline is None]
-    for arm in judged:
-        pin_thinking(project, arm.model, arm.revision, remote_code=arm.trust_remote_code)
-    any_thinks = any(pinned_thinking(project, arm.model, arm.revision) for arm in judged)
-    return plan_project(project, plan.stages) if any_thinks else plan
+    used = {node.experiment for node in plan.all_nodes() if node.uses_model}
+    for experiment in load_experiments(project, file, plan.stages):
+        for arm in experiment.arms.values() if experiment.name in used else ():
+            pin_thinking(project, arm)
+            pin_defaults(project, arm)
+
+
+def with_pinned_baseline(plan: Plan, file: str) -> Plan:
+    """The plan made again, once this file's models have been looked at. It comes before every launch."""
+    pin_models(plan, plan.project.experiments()[file])
+    return plan_project(plan.project, plan.stages)
 
 
 def refuse_a_wrong_baseline(plan: Plan, experiment: str) -> None:
     """For a run whose assets were selected from a plan that may have been made before the model was looked at."""
-    right = with_pinned_baseline(plan, str(plan.file_of(experiment))).reports.get(experiment)
-    if right and right.baseline != plan.reports[experiment].baseline:
+    file = plan.project.experiments()[str(plan.file_of(experiment))]
+    pin_models(plan, file)
+    right = plan_project(plan.project, plan.stages, {file.stem: file})
+    if _versions(right, experiment) not in ({}, _versions(plan, experiment)):
         raise TonError(
-            f"The model of `{experiment}` already thinks, so its baseline is not the one that this run was planned "
-            "with. Nothing was trained. Materialize it again once the definitions have been reloaded."
+            f"This run of `{experiment}` was planned before its model's chat template and processor were read, and "
+            "they change its assets. Nothing was trained. Materialize it again once the definitions have been reloaded."
         )
 
 
+def _versions(plan: Plan, experiment: str) -> dict[str, str]:
+    return {node.asset: node.code_version for node in plan.all_nodes() if node.experiment == experiment}
+
+
 def _original(judged: Arm) -> Arm:
-    """Decoding is greedy and nothing is trained, so a second seed would repeat the first."""
-    untrained = edited(judged, NO_SKIPPING | {"sft": None, "grpo": None, "seeds": judged.seeds[:1]})
-    return _evaluated_at(untrained, "base")
+    """It keeps the judged arm's seeds, so that a model which is sampled gets the same draws in both."""
+    return _evaluated_at(edited(judged, NO_SKIPPING | {"sft": None, "grpo": None}), "base")
 
 
 def _always_think(judged: Arm) -> Arm:
@@ -93,7 +104,7 @@ def _always_think(judged: Arm) -> Arm:
         return _evaluated_at(edited(judged, NO_SKIPPING), "grpo")
     if last != "base" and judged.sft:
         return _evaluated_at(edited(judged, NO_SKIPPING | {"grpo": None}), "sft")
-    return _original(judged)
+    return edited(_original(judged), {"seeds": judged.seeds[:1]})  # it is greedy, so another seed would repeat it
 
 
 def _evaluated_at(arm: Arm, checkpoint: str) -> Arm:
@@ -133,6 +144,10 @@ def _is_comparable(arm: Arm, judged: Arm) -> bool:
         and arm.evaluate.max_tokens == judged.evaluate.max_tokens
         and arm.scoring == judged.scoring
     )
+
+
+def _draws_alike(arm: Arm, judged: Arm) -> bool:
+    return set(arm.seeds) == set(judged.seeds) and arm.evaluate.engine == judged.evaluate.engine
 
 
 def _free_name(wanted: str, taken: Collection[str]) -> str:

@@ -10,13 +10,17 @@ from ton_pipeline.runtime.experiment.section import Count, Positive, Section, na
 Precision = Literal["auto", "float32", "bfloat16"]
 Coordinates = Literal["auto", "unit", "pixels", "thousandths"]
 EngineName = Literal["auto", "vllm", "server", "transformers"]
+ImageLimit = Literal["min_pixels", "max_pixels"]
 
 
 class Image(Section):
     min_pixels: Count = 3136
-    """Qwen models enlarge a smaller image to this area. At the default, each keeps its own minimum."""
+    """A smaller image is enlarged to this area. If you leave it out, the model keeps its own minimum."""
     max_pixels: Annotated[int, Field(ge=4096)] = 501760
-    """The largest area that a model but Gemma sees. SmolVLM takes a square: 65536 is 256 px, 262144 and up 512 px."""
+    """The largest area that the model sees. SmolVLM takes a square: 65536 is 256 px, 262144 and up 512 px. If you
+    leave it out, the default holds for SmolVLM and Qwen, and other models keep their own size."""
+    enforced: list[ImageLimit] | None = Field(default=None, exclude_if=unset)
+    """The limits that overrule the model's own sizes. Each limit that you set is one, so you need not set this."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -36,7 +40,7 @@ class Prompt(Section):
     thinks: bool | None = Field(default=None, exclude_if=unset)
     """Whether `model` already thinks before it answers. By default its chat template decides."""
     date: datetime.date | None = Field(default=None, exclude_if=unset)
-    """The date, for a chat template that writes today's. By default the day of the experiment's first run."""
+    """The date, for a chat template that writes today's. By default the day when the project first used the model."""
 
 
 class Report(Section):
