@@ -1,15 +1,19 @@
 """Each newer family, and one without a fast path, from a table through the routed objective to an export."""
 
 import re
+import sys
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from tests.helpers import artifact, run, sql, tiny_experiment, write_csv, write_experiment
 from tests.tiny_models import NEWER_FAMILIES
-from ton_pipeline import Model
+from ton_pipeline import Model, TonError
 from ton_pipeline.cli.export import export_arm
+from ton_pipeline.cli.serve import Serving, serve
 from ton_pipeline.data.examples import image_path
+from ton_pipeline.serving.loading import Export
 
 IN_CI = ("qwen3_5", "llava")
 
@@ -40,6 +44,9 @@ def test_the_export_answers_as_it_was_evaluated(project, tiny, family):
 
     export_arm(project, "exp", folder := project.root / "export", None, None)
     assert '"grpo.think_price": 0.1' in (text := (folder / "README.md").read_text()) and text.count("think_price") == 1
+    if family == "qwen3_5":  # in float32
+        with pytest.raises(TonError, match=r"linear attention.*Use `--engine transformers`"):
+            serve(Export(folder), Serving(0, "vllm", Path(sys.executable)))
     model, card = Model(folder), {}
     exec(re.search("```py\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1], card)
     ask, prompter = card["load"](folder), model._prompter

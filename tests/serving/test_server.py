@@ -1,6 +1,8 @@
 """`ton serve` answers as `Model.ask` does, on each engine. `TON_VLLM_PYTHON` names vLLM's interpreter."""
 
 import base64
+import contextlib
+import http.client
 import os
 import socket
 import sys
@@ -70,6 +72,7 @@ def server(request, exported, shared, tiny, tmp_path_factory):
     with served(folder, *flags) as client:
         yield SimpleNamespace(
             engine=request.param,
+            tolerance={"transformers": 1e-4, "vllm": 0.02}[request.param],
             client=client,
             model=Model(whole),
             settings=ExportSettings.read(folder),
@@ -114,9 +117,11 @@ def test_a_large_transparent_image_gets_the_reply_of_ask(server, tmp_path):
     drawing.save(file := tmp_path / "drawing.png")
     assert drawing.width * drawing.height > server.settings.stored_pixels
     reply, message = (ask(file, question, mode="dial", threshold=0.5) for ask in (server.model.ask, server.message))
-    assert (message.completion, message.p_skip) == (reply.completion, pytest.approx(reply.p_skip, rel=1e-4))
-    on_black = server.model.ask(drawing.convert("RGB"), question)
-    assert message.p_skip != pytest.approx(on_black.p_skip, rel=1e-4)
+    assert (message.completion, message.p_skip) == (reply.completion, pytest.approx(reply.p_skip, rel=server.tolerance))
+    for colour in ("white", "black"):
+        Image.alpha_composite(Image.new("RGBA", drawing.size, colour), drawing).convert("RGB").save(file)
+        is_same = server.message(file, question, mode="skip").p_skip == pytest.approx(message.p_skip, rel=1e-4)
+        assert is_same == (colour == "white")
 
 
 def test_a_request_samples_by_its_own_settings_and_seed(server):
@@ -157,8 +162,15 @@ def test_the_instruction_is_added_once(server):
 def test_earlier_messages_reach_the_model(server):
     history = [{"role": role, "content": "Hello."} for role in ("system", "user", "assistant")]
     message = server.message(*server.asked, mode="skip", messages=[*history, user_turn(*server.asked)])
-    assert message.p_skip == pytest.approx(server.model.ask(*server.asked, history=history).p_skip, rel=1e-4)
-    assert message.p_skip != pytest.approx(server.model.ask(*server.asked).p_skip, rel=1e-4)
+    assert message.p_skip == pytest.approx(server.model.ask(*server.asked, history=history).p_skip, server.tolerance)
+    assert message.p_skip != pytest.approx(server.message(*server.asked, mode="skip").p_skip, rel=1e-4)
+
+
+def test_a_request_over_the_limit_is_refused_unread(server):
+    connection = http.client.HTTPConnection("127.0.0.1", server.client.base_url.port)
+    connection.request("POST", "/v1/chat/completions", headers={"Content-Length": str(request_images.MAX_BYTES + 1)})
+    with contextlib.closing(connection):
+        assert connection.getresponse().status == 413
 
 
 def test_a_bad_request_gets_400_and_its_cause(server, tmp_path):

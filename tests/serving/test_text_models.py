@@ -53,3 +53,22 @@ def test_a_checkpoint_that_lacks_weights_is_refused(project, tiny):
     save_file({name: weight.clone() for name, weight in load_file(file).items() if name != "lm_head.weight"}, file)
     with pytest.raises(TonError, match=r"drawn at random: lm_head\.weight\."):
         model_source(project, file.parent).load()
+
+
+def test_a_bare_question_is_refused_where_the_prompt_was_made_from_other_columns_too(project, tiny):
+    experiment = tiny_experiment(project, tiny("llama"), sft=None, grpo=None, prompt={"template": "mine.py:ask"})
+    (project.root / "mine.py").write_text(
+        "def ask(e):\n    return f\"Shop {e.columns['shop']}: {e.question} Briefly.\"\n"
+    )
+    write_csv(
+        project.root / "data/t.csv", [("question", "answer", "shop", "split"), *(("1?", 1, n, "test") for n in "AB")]
+    )
+    write_experiment(project, experiment)
+    run(project)
+    export_arm(project, "exp", folder := project.root / "export", None, None)
+    model = Model(folder)
+    with pytest.raises(TonError, match=r"send the whole message.*`Shop … Briefly\.`"):
+        model.ask(None, "1?")
+    query = "select shop, completion from predictions join examples using (example_id) where mode = 'auto' order by 1"
+    assert [(shop, model.ask(None, f"Shop {shop}: 1? Briefly.").completion) for shop in "AB"] == sql(project, query)
+    assert "Send the whole message, as the function `mine.py:ask`" in (folder / "README.md").read_text()

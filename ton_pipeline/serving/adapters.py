@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest
 from ton_pipeline.models.loading import ModelSource, check_weights, is_adapter
-from ton_pipeline.models.thinking import PROCESSOR_FILES
+from ton_pipeline.models.pinned_facts import PROCESSOR_FILES
 from ton_pipeline.results.report.private_paths import name_only
 from ton_pipeline.runtime.store.files import read_json, write_json
 from ton_pipeline.serving.settings import Base

@@ -37,7 +37,7 @@ def model_card(
         made=Provenance(run.stages, run.scores.parameters),
         trained_on=len(training),
         results=_results(inventory, run),
-        shown=[] if settings.own_template else _shown(run, examples),
+        shown=[] if settings.own_template or settings.message_ends else _shown(run, examples),
         kept=kept_steps(run.stages),
         keys=_training_keys(run),
         settings=settings,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from transformers import GenerationConfig
 
+from ton_pipeline.answers.points import UNIT
 from ton_pipeline.answers.prompts import Template
 from ton_pipeline.answers.scoring import SPATIAL
 from ton_pipeline.data.records.conversion import LABELS
@@ -87,7 +88,9 @@ def _settings(run: Evaluated, source: ModelSource, wording: Template, examples: 
     prompter, forcing, stages = source.prompter, source.prompter.forcing, run.stages
     training = [example for example in examples if example.split == "train"] or examples
     kinds = [kind for kind, _ in Counter(example.kind for example in training).most_common()]
-    prompts = {kind: _prompt(wording, [example for example in examples if example.kind == kind]) for kind in kinds}
+    texts = {kind: _prompt(wording, [example for example in examples if example.kind == kind]) for kind in kinds}
+    repeatable = all(texts.values())
+    prompts = {kind: text if text and repeatable else "{question}" for kind, text in texts.items()}
     questions = {example.question for example in training}
     labels = {"".join(question.rpartition(LABELS)[1:]) if LABELS in question else "" for question in questions}
     frames = {prompter.prompt(example, wording).frame for example in training if example.kind in SPATIAL}
@@ -97,9 +100,10 @@ def _settings(run: Evaluated, source: ModelSource, wording: Template, examples: 
         prompt=prompts[kinds[0]],
         kind=kinds[0],
         prompts=prompts if len(kinds) > 1 else {},
+        message_ends=None if repeatable else _message_ends(wording, examples),
         cues=cues_of(training) if len(kinds) > 1 else {},
-        question=min(questions) if len(questions) == 1 else "",
-        labels=min(labels) if len(labels) == 1 else "",
+        question=min(questions) if len(questions) == 1 and repeatable else "",
+        labels=min(labels) if len(labels) == 1 and repeatable else "",
         needs_image=all(example.images for example in training) and not own_style,
         verbatim=dataset.golds == "optional",
         system=prompter.system,
@@ -121,9 +125,17 @@ def _settings(run: Evaluated, source: ModelSource, wording: Template, examples: 
     return settings.model_copy(update={"cues": {}, "question": "", "labels": ""}) if settings.own_template else settings
 
 
-def _prompt(wording: Template, examples: list[Example]) -> str:
-    """The template as text. A user's that reads more than the question leaves the whole message to the caller."""
+def _prompt(wording: Template, examples: list[Example]) -> str | None:
+    """The template as text, or None for a user's that reads more than the question."""
     frame = (70001.0, 70002.0)
     texts = {wording(replace(example, question="{question}"), frame) for example in examples}
     text = min(texts, default="").replace("70001", "{width}").replace("70002", "{height}")
-    return text if text and all(fill(text, e, frame) == wording(e, frame) for e in examples) else "{question}"
+    return text if text and all(fill(text, e, frame) == wording(e, frame) for e in examples) else None
+
+
+def _message_ends(wording: Template, examples: list[Example]) -> tuple[str, str]:
+    """The first and the last word that a prompt function always adds to a question."""
+    messages = [wording(replace(example, question="{question}"), UNIT).split() or [""] for example in examples]
+    firsts, lasts = {words[0] for words in messages}, {words[-1] for words in messages}
+    first = min(firsts).partition("{question}")[0] if len(firsts) == 1 else ""
+    return first, min(lasts).rpartition("{question}")[2] if len(lasts) == 1 else ""

@@ -44,6 +44,12 @@ class PromptMaker:
         is_bare = add_instruction and not settings.own_template and not settings.has_instruction(question.text)
         text = settings.completed(question.text) if is_bare else question.text
         self._check(question, text)
+        first, last = settings.message_ends or ("", "")
+        if add_instruction and not (text.strip().startswith(first) and text.strip().endswith(last)):
+            raise TonError(
+                "this model's prompt function reads more than the question, so send the whole message as that function "
+                f"words it: `{first} … {last}`"
+            )
         kind = options.kind or settings.kind_of(text)
         files = [self._stored_once(each) if isinstance(each, Path) else self._stored(each) for each in question.images]
         example = Example("asked", "", tuple(files), text, "", kind, history=question.history)

@@ -38,6 +38,9 @@ class ExportSettings(BaseModel):
     kind: str
     prompts: dict[str, str] = {}
     """For a model that was trained on several kinds of answer, the prompt of each. `kind` is the commonest."""
+    message_ends: tuple[str, str] | None = None
+    """Where the user's prompt function reads more than the question, the caller must write the whole message. These
+    are the first and the last word of every such message, each empty if it varied."""
     cues: Cues = {}
     question: str = ""
     """The question of every training example, if they all had the same."""
@@ -84,7 +87,8 @@ class ExportSettings(BaseModel):
     @property
     def own_template(self) -> bool:
         """The export adds nothing to a conversation, so it keeps the base model's chat template."""
-        return self.own_style and not self.system and set(self.prompt_of.values()) == {"{question}"}
+        is_verbatim = set(self.prompt_of.values()) == {"{question}"} and not self.message_ends
+        return self.own_style and is_verbatim and not self.system
 
     @property
     def instruction_ends(self) -> list[tuple[str, str]]:
