@@ -1,4 +1,5 @@
 from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import dagster as dg
@@ -36,6 +37,14 @@ def test_with_only_test_rows_a_trial_runs_and_a_probe_is_refused():
     assert len(draw_sample([], examples(test=5), 8, only_timed=True)) == 8
     with pytest.raises(TonError, match="never sees the test split"):
         draw_sample([], examples(test=5), 8, only_timed=False)
+
+
+def test_a_probe_holds_out_only_rows_with_a_gold():
+    rows = [replace(each, answer="1" * (n % 3 == 0)) for n, each in enumerate(examples(train=40))]
+    sample = draw_sample([], rows, 1000, only_timed=False)
+    assert {each.answer for each in sample if each.split == HELD_OUT} == {"1"}
+    with pytest.raises(TonError, match="too few other rows with a gold"):
+        draw_sample([], [each for each in rows if not each.answer], 8, only_timed=False)
 
 
 @pytest.mark.parametrize(

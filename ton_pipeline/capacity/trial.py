@@ -112,8 +112,11 @@ def draw_sample(nodes: list[Node], examples: list[Example], held_out_rows: int, 
 
     seen = {subject_of(example) for example in taken}
     unseen = [example for example in train + validation if subject_of(example) not in seen]
-    if not unseen and not only_timed:
-        raise TonError("The probe never sees the test split, and there are too few other rows. Add some to `train`.")
+    if not only_timed and not (unseen := [example for example in unseen if example.answer]):
+        raise TonError(
+            "The probe never sees the test split, and there are too few other rows with a gold. Add some to `train`, "
+            "or use `ton run --trial`, which needs none."
+        )
     return taken + [replace(example, split=HELD_OUT) for example in (unseen or shuffled)[:held_out_rows]]
 
 

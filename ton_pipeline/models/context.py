@@ -19,7 +19,7 @@ def held_out_prompts(
     prompter: Prompter, examples: Iterable[Example], wording: Template, max_tokens: int
 ) -> list[Prompt]:
     """Leaving one out would change the score, so every one must fit."""
-    prompts = []
+    prompts: list[Prompt] = []
     for example in examples:
         prompts.append(prompter.prompt(example, wording))
         if len(prompts[-1].ids) + max_tokens > prompter.context:
@@ -31,7 +31,7 @@ def fitting_prompts(
     prompter: Prompter, examples: list[Example], wording: Template, max_tokens: int, section: str
 ) -> dict[str, Prompt]:
     """The prompt of each example that fits, by its id. Most must fit. `section` is where `max_tokens` is set."""
-    prompts = {example.example_id: prompter.prompt(example, wording) for example in examples}
+    prompts: dict[str, Prompt] = {example.example_id: prompter.prompt(example, wording) for example in examples}
     over = [example for example in examples if len(prompts[example.example_id].ids) + max_tokens > prompter.context]
     if 2 * len(over) > len(examples):
         raise TonError(_overflow(prompter, over[0], prompts[over[0].example_id], section, max_tokens))

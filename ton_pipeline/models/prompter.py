@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import jinja2
 from PIL import Image as Pillow
-from torch import Tensor
 from transformers import AutoConfig, AutoProcessor
 
 from ton_pipeline.answers.completion import write_completion
@@ -19,18 +18,17 @@ from ton_pipeline.answers.prompts import BE_BRIEF, FOR_NATIVE_BLOCKS, Template
 from ton_pipeline.answers.scoring import SPATIAL
 from ton_pipeline.errors import TonError
 from ton_pipeline.example import Example, Turn
-from ton_pipeline.models.chat_format import BASE_END, BASE_START, ChatFormat
+from ton_pipeline.models.chat_format import ChatFormat
 from ton_pipeline.models.families import NO_IMAGE, family_of, image_token, placeholders
 from ton_pipeline.models.forcing import Forcing
 from ton_pipeline.models.generation_config import GenerationSettings
 from ton_pipeline.models.image_limits import limit_images
+from ton_pipeline.models.image_tokens import ImageTokens, Slot, expanded
 from ton_pipeline.models.think_block import TAGS
 from ton_pipeline.packed.model import FeatureStore, PackedModel
 from ton_pipeline.packed.sequences import Cutoff, Ids, Prompt
 from ton_pipeline.runtime.experiment.settings import Image
 from ton_pipeline.runtime.params import ModelParams
-
-__all__ = ["BASE_END", "BASE_START", "ChatPrompt", "Prompter"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +69,7 @@ class Prompter:
         )
         self.context: int = self.config.get_text_config().max_position_embeddings
         self.never_sampled = placeholders(self.config)
-        self._slot_of_size = functools.lru_cache(maxsize=4096)(self._measure_slot)
-        self._pixels = functools.lru_cache(maxsize=32)(self._read_pixels)
+        self._images = ImageTokens(self.processor)
 
         self.chat = ChatFormat(self.processor, thinks=False if taught_tags else thinks, date=date)
         self.block, self.native, self.control = self.chat.block, self.chat.block.native, self.chat.control
@@ -164,7 +161,7 @@ class Prompter:
     def packed(self, model: Any, cache: FeatureStore | None = None) -> PackedModel:
         """The model on the fast path, which only a known family has."""
         assert self.family
-        return PackedModel(model, self.family, self.end_ids, self._pixels, cache)
+        return PackedModel(model, self.family, self.end_ids, self._images.pixels, cache)
 
     def refuse_control_tokens(self, text: str, example: Example) -> None:
         if found := self.control.search(text):
@@ -193,10 +190,6 @@ class Prompter:
         tokens = self.tokenizer.get_added_vocab()
         return [] if self.native else [tokens[tag] for tag in TAGS.tags if tag in tokens]
 
-    def _read_pixels(self, image: Path) -> dict[str, Tensor]:
-        with Pillow.open(image) as opened:
-            return dict(self.processor.image_processor(images=[[opened]], return_tensors="pt"))
-
     def _history(self, example: Example) -> list[Turn]:
         has_its_own = any(turn.role == "system" for turn in example.history)
         return [*([] if has_its_own else self._system_turns), *example.history]
@@ -207,7 +200,7 @@ class Prompter:
                 f"model: this `{self.config.model_type}` model reads only text, and example {example.example_id} has "
                 "an image. Choose a vision-language model."
             )
-        slots = [self._slot(image) for image in example.images] if self.family else []
+        slots = [self._images.slot(image) for image in example.images] if self.family else []
         frame = self._frame(example, slots)
         message = self.wording(template)(example, frame)
         turns = (*history, Turn("user", message, len(example.images) - sum(turn.images for turn in history)))
@@ -234,35 +227,20 @@ class Prompter:
             )
         return text
 
-    def _ids(self, text: str, images: Sequence[Path], slots: list[tuple[Ids, Tensor | None]]) -> Ids:
+    def _ids(self, text: str, images: Sequence[Path], slots: list[Slot]) -> Ids:
         """With each image's placeholder expanded to its tokens."""
         if not self.family:
             return tuple(map(int, self.inputs([text], [images])["input_ids"][0]))
-        if expanded := self.family.with_image_tokens(self.processor, text):
-            return self.encode(expanded)
-        pending = iter(slots)
-        pieces = [next(pending)[0] if token == self.image_id else (token,) for token in self.encode(text)]
-        return tuple(token for piece in pieces for token in piece)
+        if whole := self.family.with_image_tokens(self.processor, text):
+            return self.encode(whole)
+        return expanded(self.encode(text), self.image_id, slots)
 
-    def _render(self, message: str, images: int) -> str:
-        return self.chat.prompt([*self._system_turns, Turn("user", message, images)])
-
-    def _slot(self, image: Path) -> tuple[Ids, Tensor | None]:
-        """The tokens and the grid of an image, which depend on its size alone."""
-        with Pillow.open(image) as opened:
-            return self._slot_of_size(opened.size)
-
-    def _measure_slot(self, size: tuple[int, int]) -> tuple[Ids, Tensor | None]:
-        placeholder, blank = str(self.processor.image_token), Pillow.new("RGB", size, "white")
-        out = self.processor(text=[placeholder], images=[[blank]], add_special_tokens=False, return_tensors="pt")
-        return tuple(out["input_ids"][0].tolist()), out.get("image_grid_thw")
-
-    def _frame(self, example: Example, slots: list[tuple[Ids, Tensor | None]]) -> Frame:
+    def _frame(self, example: Example, slots: list[Slot]) -> Frame:
         if example.kind not in SPATIAL or self.coordinates == "unit":
             return UNIT
         if self.coordinates == "thousandths":
             return (1000.0, 1000.0)
-        if slots and (grid := slots[-1][1]) is not None:
+        if slots and (grid := slots[-1].grid) is not None:
             patch = self.processor.image_processor.patch_size
             return (float(grid[0, 2] * patch), float(grid[0, 1] * patch))
         with Pillow.open(example.images[-1]) as image:
