@@ -1,4 +1,6 @@
+import functools
 import json
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -8,6 +10,7 @@ import torch
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 
 from ton_pipeline.capacity.memory import Shape
 from ton_pipeline.gpu_check import equality
@@ -45,8 +48,8 @@ def test_it_passes_with_only_torch_and_transformers_importable():
     done = subprocess.run([sys.executable, "-c", code, "--device", "cpu", "--json"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr + done.stdout
     result = json.loads(done.stdout)
-    assert [check["passed"] for check in result["checks"]] == [True] * 12
-    assert [row["workload"] for row in result["speed"]] == ["thoughts", "decoding"]
+    assert [check["passed"] for check in result["checks"]] == [True] * 17
+    assert [row["workload"] for row in result["speed"]] == ["thoughts", "decoding", "labelling"]
     assert result["speed"][0]["estimate_gb"] == pytest.approx(result["speed"][0]["peak_gb"], rel=0.15)
     assert result["speed"][0]["peak_gb"] < result["speed"][0]["plain_peak_gb"]
 
@@ -68,7 +71,21 @@ def test_a_misaligned_mask_and_a_wrong_cache_fail_in_both_precisions(monkeypatch
     advance = kv_cache.KvCache.advance
     monkeypatch.setattr(kv_cache.KvCache, "advance", lambda self, rows: advance(self, [0] * len(rows)))
     passed = {check.name: check.passed for check in equality.checks(TINY, CPU)}
-    assert passed == {name: "GPU" not in name and "decoding" not in name for name in passed} != {}
+    assert passed == {name: not re.search("GPU|decoding|labelling", name) for name in passed} != {}
+
+
+def test_a_kernel_whose_gradient_is_wrong_for_a_vision_tower_alone_is_found_out():
+    def kernel(query, key, value, lengths, scale):
+        return RIGHT(query, key, value if lengths.causal else 2 * value - value.detach(), lengths, scale)
+
+    assert "other results" in varlen.fault_of(kernel, CPU, torch.bfloat16, 16)
+
+
+def test_the_check_of_a_kernel_can_run_inside_a_checkpointed_layer():
+    check, ones = functools.cache(varlen.fault_of), torch.ones(3, requires_grad=True)
+    layer = lambda inputs: check(RIGHT, CPU, torch.bfloat16, 16) or inputs.square()  # noqa: E731
+    checkpoint(layer, ones, use_reentrant=False).sum().backward()
+    assert ones.grad.tolist() == [2, 2, 2]
 
 
 def test_a_layer_makes_one_attention_call_whatever_the_tree(monkeypatch):

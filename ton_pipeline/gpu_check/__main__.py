@@ -50,8 +50,8 @@ def describe(result: dict[str, Any]) -> str:
 
 def _timing(row: dict[str, Any]) -> str:
     time = "{ratio:.1f}× as fast ({seconds:.3f} s against {plain_seconds:.3f} s with {plain_attention})."
-    if row["workload"] == "decoding":
-        return f"  Decoding {{tokens}} tokens, {{prompts}} prompts: {time}".format(**row)
+    if "tokens" in row:
+        return f"  {row['workload'].capitalize()} {{tokens}} tokens, {{prompts}} prompts: {time}".format(**row)
     peak = "Peak {peak_gb:.3g} GB against {plain_peak_gb:.3g} GB, estimated at {estimate_gb:.3g} GB."
     return f"  Forward and backward, {{workload}}, {{prompts}} prompts: {time} {peak}".format(**row)
 

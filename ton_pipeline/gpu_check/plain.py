@@ -14,6 +14,7 @@ from ton_pipeline.gpu_check.workload import FAMILY, Rollouts
 from ton_pipeline.packed.backends.cuda.attention import join_windows
 from ton_pipeline.packed.backends.cuda.varlen import kernel_for
 from ton_pipeline.packed.packing import Row
+from ton_pipeline.packed.sequences import Branching, Ids
 
 _UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -47,12 +48,26 @@ class PlainComputation:
         scored_BC = logits_BCV.log_softmax(-1).gather(-1, inputs["input_ids"][:, -longest:, None])[..., 0]
         return [row[: len(ids)] for row, (_, ids) in zip(scored_BC, group, strict=True)]
 
-    def sample(self, rollouts: Rollouts, tokens: int) -> None:
-        prompts = [torch.tensor(prompt.ids) for prompt, _ in rollouts.rows]
-        ids_BT = pad_sequence(prompts, batch_first=True, padding_side="left")
-        inputs = self._inputs(rollouts, rollouts.rows, ids_BT) | {"attention_mask": ids_BT.to(self.model.device) > 0}
+    def generate(self, rollouts: Rollouts, rows: Sequence[Row], tokens: int, *, sampled: bool) -> list[Ids]:
+        """The tokens that follow each row, from one batch."""
+        starts = [torch.tensor(prompt.ids + ids) for prompt, ids in rows]
+        ids_BT = pad_sequence(starts, batch_first=True, padding_side="left")
+        mask_BT = pad_sequence(list(map(torch.ones_like, starts)), batch_first=True, padding_side="left")
+        inputs = self._inputs(rollouts, rows, ids_BT) | {"attention_mask": mask_BT.to(self.model.device)}
+        options = {"do_sample": sampled, "top_k": 0, "suppress_tokens": [self.model.config.image_token_id]}
         with sdpa_kernel(_UNPLANNED):  # cuDNN would make a plan for each length
-            self.model.eval().generate(**inputs, max_new_tokens=tokens, do_sample=True, top_k=0, pad_token_id=0)
+            output_BT = self.model.eval().generate(**inputs, max_new_tokens=tokens, pad_token_id=0, **options)
+        return list(map(tuple, output_BT[:, -tokens:].tolist()))
+
+    def answers(self, rollouts: Rollouts, thoughts: Sequence[Ids], branching: Branching) -> list[tuple[Ids, ...]]:
+        """Each thought's answers, by prompting again at each paragraph. The thoughts are equally long."""
+        by_point = []
+        for end in range(len(thoughts[0])):
+            if branching.is_point(thoughts[0][:end]):
+                starts = [thought[:end] + branching.forced for thought in thoughts]
+                rows = list(zip(rollouts.prompts, starts, strict=True))
+                by_point.append(self.generate(rollouts, rows, branching.max_tokens, sampled=False))
+        return list(zip(*by_point, strict=True))
 
     def _inputs(self, rollouts: Rollouts, rows: Sequence[Row], ids_BT: Tensor) -> dict[str, Tensor]:
         device = self.model.device

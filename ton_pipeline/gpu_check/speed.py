@@ -1,4 +1,4 @@
-"""The time and memory of training and of decoding, by the fast path and the plain way."""
+"""The time and memory of training, decoding and labelling, by the fast path and the plain way."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from ton_pipeline.capacity import memory
 from ton_pipeline.gpu_check.plain import PlainComputation
-from ton_pipeline.gpu_check.workload import FAMILY, Rollouts, Size, random_model
+from ton_pipeline.gpu_check.workload import FAMILY, PARAGRAPHS, Rollouts, Size, random_model
 from ton_pipeline.packed.decoding import PackedDecoder
 from ton_pipeline.packed.sequences import Request
 
@@ -29,6 +29,7 @@ def measure(size: Size, device: torch.device, dtype: torch.dtype) -> Iterator[di
             yield {"workload": name, "prompts": prompts, **_training(model, plain, rollouts)}
     model.zero_grad()
     yield {"workload": "decoding", "prompts": prompts, **_decoding(model, plain, rollouts, size.decoded)}
+    yield {"workload": "labelling", "prompts": prompts, **_labelling(model, plain, rollouts, size.decoded // 4)}
 
 
 def _training(model: Any, plain: PlainComputation, rollouts: Rollouts) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def _training(model: Any, plain: PlainComputation, rollouts: Rollouts) -> dict[s
 
     training = memory.Training(model.dtype.itemsize, fused=packed.backend.fuses_norms)
     parts = memory.training_step(memory.Shape.of(model.config, FAMILY), training, rollouts.batch)
-    times = _compare(fast, one_group_at_a_time, model.device)
+    times = _compare(fast, one_group_at_a_time, model.device, ROUNDS)
     held = sum(weight.nbytes * (1 + weight.requires_grad) for weight in model.parameters())
     return times | {
         "plain_attention": plain.attention,
@@ -57,16 +58,38 @@ def _decoding(model: Any, plain: PlainComputation, rollouts: Rollouts, tokens: i
     """All rollouts in one batch, sampled from their prompts."""
     engine = PackedDecoder(rollouts.packed(model.eval()))
     requests = [Request(prompt, seed) for seed, (prompt, _) in enumerate(rollouts.rows)]
-    times = _compare(lambda: engine.generate(requests, tokens, 1), lambda: plain.sample(rollouts, tokens), model.device)
+    rows = [(request.prompt, ()) for request in requests]
+    times = _compare(
+        lambda: engine.generate(requests, tokens, 1),
+        lambda: plain.generate(rollouts, rows, tokens, sampled=True),
+        model.device,
+        rounds=1,
+    )
     return times | {"plain_attention": plain.attention, "tokens": tokens}
 
 
-def _compare(fast: Callable[[], object], plain: Callable[[], object], device: torch.device) -> dict[str, Any]:
-    rounds = [(seconds_of(fast, device), seconds_of(plain, device)) for _ in range(1 + ROUNDS)][1:]
+def _labelling(model: Any, plain: PlainComputation, rollouts: Rollouts, paragraph_tokens: int) -> dict[str, Any]:
+    """One thought for each prompt, with its answer read at each paragraph."""
+    engine, tokens = PackedDecoder(rollouts.packed(model.eval())), PARAGRAPHS * paragraph_tokens
+    branching = rollouts.branching(paragraph_tokens)
+    requests = [Request(prompt, seed, branching=branching) for seed, prompt in enumerate(rollouts.prompts)]
+
+    def think_and_prompt_again() -> None:
+        thoughts = plain.generate(rollouts, [(prompt, ()) for prompt in rollouts.prompts], tokens, sampled=True)
+        plain.answers(rollouts, thoughts, branching)
+
+    times = _compare(lambda: engine.generate(requests, tokens, 1), think_and_prompt_again, model.device, rounds=1)
+    return times | {"plain_attention": plain.attention, "tokens": tokens}
+
+
+def _compare(
+    fast: Callable[[], object], plain: Callable[[], object], device: torch.device, rounds: int
+) -> dict[str, Any]:
+    pairs = [(seconds_of(fast, device), seconds_of(plain, device)) for _ in range(1 + rounds)][1:]
     return {
-        "ratio": median(theirs / ours for ours, theirs in rounds),
-        "seconds": median(ours for ours, _ in rounds),
-        "plain_seconds": median(theirs for _, theirs in rounds),
+        "ratio": median(theirs / ours for ours, theirs in pairs),
+        "seconds": median(ours for ours, _ in pairs),
+        "plain_seconds": median(theirs for _, theirs in pairs),
     }
 
 

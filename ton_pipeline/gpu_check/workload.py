@@ -13,11 +13,13 @@ from ton_pipeline.capacity.memory import MicroBatch
 from ton_pipeline.models.families import FAMILIES
 from ton_pipeline.packed.backends.plain import Backend
 from ton_pipeline.packed.model import PackedModel
-from ton_pipeline.packed.sequences import Ids, Prompt
+from ton_pipeline.packed.sequences import Branching, Ids, Prompt
 from ton_pipeline.training import losses
 
 FAMILY = FAMILIES["qwen2_5_vl"]
 ROLLOUTS, QUESTION_TOKENS, OPENING = 8, 48, (1, 2, 3)
+PARAGRAPHS, CUE, ANSWER_TOKENS = 10, (4, 5, 6, 7), 4
+"""A thought's answer is read before each of its paragraphs: the cue asks for it."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ def random_model(size: Size, device: torch.device, dtype: torch.dtype, layers: i
     for name, weight in model.model.language_model.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             torch.nn.init.normal_(weight, std=(2 / weight.shape[1]) ** 0.5)
+    # With a head that is tied to the embeddings, it would otherwise repeat its last token whatever came before.
+    model.model.language_model.norm.weight.data[::2] = -1
     model.model.visual.requires_grad_(False)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     return model.train()
@@ -111,11 +115,15 @@ class Rollouts:
             prompt = Prompt("", "", (image,), (*OPENING, *slot, *words(QUESTION_TOKENS - index)), (grid,), (1, 1))
             self.rows += [(prompt, OPENING + words(tokens - len(OPENING) - n % 3)) for n in range(ROLLOUTS)]
         self.groups = [self.rows[start : start + ROLLOUTS] for start in range(0, len(self.rows), ROLLOUTS)]
+        self.prompts = [group[0][0] for group in self.groups]
         self.advantage_B = torch.randn(len(self.rows), generator=generator)
         self.batch = MicroBatch(prompts, len(self.rows[0][0].ids), rows * columns, (tokens,) * ROLLOUTS)
 
     def packed(self, model: Any, backend: type[Backend] | None = None) -> PackedModel:
         return PackedModel(model, FAMILY, frozenset(), self.pixels.__getitem__, backend=backend)
+
+    def branching(self, paragraph_tokens: int) -> Branching:
+        return Branching(lambda ids: len(ids) % paragraph_tokens == 0, CUE, ANSWER_TOKENS)
 
     def loss(self, log_probs: list[Tensor]) -> Tensor:
         log_probs_BC = pad_sequence(log_probs, batch_first=True)

@@ -1,6 +1,7 @@
 """Few kernels in a pass, and decoding steps of a fixed shape that are replayed as CUDA graphs."""
 
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +28,8 @@ class CudaBackend(Backend):
         join_windows(family.windowed_towers(model.model))
         fuse_norms(model)
         self._on_a_gpu = model.device.type == "cuda"
-        self._replay = Replay() if self._on_a_gpu and not self._rope_follows_length else None
+        records = self._on_a_gpu and not self._rope_follows_length and os.environ.get("TON_CUDA_GRAPHS") != "0"
+        self.replay = Replay() if records else None
 
     def tree_layout(self, branches: Sequence[Branch], is_image_T: Tensor, device: torch.device) -> TreeLayout:
         return VarlenLayout(branches, is_image_T, device, varlen.kernel_for)
@@ -46,7 +48,7 @@ class CudaBackend(Backend):
         assert isinstance(cache, FixedKvCache)
         step = functools.partial(_step, run, cache)
         inputs = [pad(each, (0, cache.rows - len(ids_R))) for each in (ids_R, positions_AR)]
-        hidden_RD = self._replay(step, cache.key, *inputs) if self._replay else step(*inputs)
+        hidden_RD = self.replay(step, cache.key, inputs, cache.states) if self.replay else step(*inputs)
         return hidden_RD[: len(ids_R)]
 
 

@@ -26,6 +26,11 @@ class FixedKvCache(KvCache):
     def key(self) -> Hashable:
         return self._allocation, self.rows
 
+    @property
+    def states(self) -> list[Tensor]:
+        """Those of the linear-attention layers. Unlike keys and values, they change again if a step is repeated."""
+        return list(self._states.values())
+
     def _allocate(self, like: Tensor, columns: int) -> None:
         columns += -columns % 16  # CUDA's kernel would copy a mask of another width
         super()._allocate(like, columns)

@@ -8,12 +8,13 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -77,14 +78,27 @@ def kernel_for(device: torch.device, dtype: torch.dtype, depth: int) -> Kernel |
     return flash
 
 
-@torch.no_grad()
 def fault_of(kernel: Kernel, device: torch.device, dtype: torch.dtype, depth: int) -> str | None:
-    """A wrong alignment of the mask would train a wrong model with no error, so the kernel is not taken on trust."""
-    generator, lengths = torch.Generator().manual_seed(0), Lengths.of([9, 3], [9, 11], device)
-    shapes = (12, 4, depth), (20, 2, depth), (20, 2, depth)
-    query, key, value = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
-    try:
-        found, right = (each(query, key, value, lengths, depth**-0.5) for each in (kernel, one_by_one))
-    except RuntimeError as error:
-        return f"fails here ({error})"
-    return None if torch.allclose(found, right, atol=0.05) else "gives other results than plain attention here"
+    """A wrong mask or gradient would train a wrong model with no error, so the kernel is not taken on trust.
+
+    A tree's attention is causal and a vision tower's is not, and torch may give each to another library.
+    """
+    tree, tower = Lengths.of([9, 3], [9, 11], device), replace(Lengths.of([9, 3], [9, 3], device), causal=False)
+    for lengths, keys in (tree, (20, 2, depth)), (tower, (12, 4, depth)):
+        generator, shapes = torch.Generator().manual_seed(0), [(12, 4, depth), keys, keys, (12, 4, depth)]
+        *inputs, gradient = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
+        try:
+            found, right = (_with_gradients(each, inputs, lengths, gradient) for each in (kernel, one_by_one))
+        except RuntimeError as error:
+            return f"fails here ({error})"
+        if not all((ours - theirs).norm() < 0.05 * theirs.norm() for ours, theirs in zip(found, right, strict=True)):
+            return "gives other results than plain attention here"
+    return None
+
+
+def _with_gradients(kernel: Kernel, inputs: list[Tensor], lengths: Lengths, gradient: Tensor) -> list[Tensor]:
+    """The output, and the gradient of each input. The hooks keep this out of a checkpointed layer that it runs in."""
+    with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        query, key, value = (each.detach().requires_grad_() for each in inputs)
+        output = kernel(query, key, value, lengths, query.shape[-1] ** -0.5)
+        return [output.detach(), *torch.autograd.grad(output, (query, key, value), gradient)]
