@@ -17,7 +17,7 @@ from ton_pipeline.project import Project
 
 FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl"]
 TEXT_FAMILIES = ["llama", "qwen2"]
-NEWER_FAMILIES = ["qwen3_5", "qwen3_vl_thinking", "qwen3", "gemma3", "gemma3_text", "gemma4", "smolvlm2"]
+NEWER_FAMILIES = ["qwen3_5", "qwen3_vl_thinking", "qwen3", "gemma3", "gemma3_text", "gemma4", "smolvlm2", "smollm3"]
 WIDE = {"width": 128, "vision_width": 64, "head": 64}
 """vLLM has no kernels for narrower heads."""
 QWEN_VARIANTS = {

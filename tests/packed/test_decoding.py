@@ -179,7 +179,9 @@ def test_a_batch_is_split_to_fit_the_free_memory(project, tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("cutoff", [Cutoff(5), Cutoff(top_p=0.9), Cutoff(min_p=0.1), Cutoff(20, 0.8, 0.2), Cutoff(999)])
-def test_a_cutoff_keeps_the_tokens_that_transformers_keeps(cutoff):
+@pytest.mark.parametrize("sorted_tokens", [5, 150])
+def test_a_cutoff_keeps_the_tokens_that_transformers_keeps(cutoff, sorted_tokens, monkeypatch):
+    monkeypatch.setattr(sampling, "SORTED_TOKENS", sorted_tokens)
     logits = theirs = 2 * torch.randn(50, 200, generator=torch.Generator().manual_seed(0))
     for warper in TopKLogitsWarper(cutoff.top_k or 200), TopPLogitsWarper(cutoff.top_p), MinPLogitsWarper(cutoff.min_p):
         theirs = warper(None, theirs)

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from ton_pipeline.packed.sequences import Cutoff, Request
 
+SORTED_TOKENS = 512
+"""Top-p sorts the whole vocabulary only where this many of the likeliest tokens fall short of it."""
+
 
 @dataclass
 class Sample:
@@ -103,10 +106,19 @@ def probabilities(logits_RV: Tensor, cutoff: Cutoff) -> Tensor:
     probs_RV = logits_RV.softmax(-1)
     if cutoff == Cutoff():
         return probs_RV
-    sorted_RK = probs_RV.topk(min(cutoff.top_k or probs_RV.shape[1], probs_RV.shape[1])).values
-    least_R1 = sorted_RK[:, -1:]
-    if cutoff.top_p < 1:
-        cumulative_RK = sorted_RK.cumsum(-1)
-        least_R1 = sorted_RK.gather(-1, torch.searchsorted(cumulative_RK, cutoff.top_p * cumulative_RK[:, -1:]))
-    least_R1 = least_R1.maximum(cutoff.min_p * sorted_RK[:, :1])
+    least_R1 = cutoff.min_p * probs_RV.amax(-1, keepdim=True)
+    if cutoff.top_k or cutoff.top_p < 1:
+        least_R1 = least_R1.maximum(_least_kept(probs_RV, cutoff))
     return probs_RV.masked_fill_(probs_RV < least_R1, 0)
+
+
+def _least_kept(probs_RV: Tensor, cutoff: Cutoff) -> Tensor:
+    """[R, 1]: the lowest probability that top-k and top-p keep."""
+    sorted_RK = probs_RV.topk(min(cutoff.top_k or SORTED_TOKENS, probs_RV.shape[1])).values
+    if not cutoff.top_k and sorted_RK.sum(-1).min() < cutoff.top_p:
+        sorted_RK = probs_RV.sort(descending=True).values
+    if cutoff.top_p == 1:
+        return sorted_RK[:, -1:]
+    cumulative_RK = sorted_RK.cumsum(-1)
+    wanted_R1 = cutoff.top_p * (cumulative_RK[:, -1:] if cutoff.top_k else torch.ones_like(cumulative_RK[:, -1:]))
+    return sorted_RK.gather(-1, torch.searchsorted(cumulative_RK, wanted_R1).clamp(max=sorted_RK.shape[1] - 1))
