@@ -59,7 +59,7 @@ def test_a_run_says_what_it_understood_of_the_data(project):
         "Splits: train 2",
         "number 1",
         "Rejected 1: there is no image file.",
-        "A. dark\n    B. pale\n    Reason in <think> tags, then give your choice in <answer> tags.\n    → B",
+        "B. pale\n      Reason in <think> tags, then give your choice in <answer> tags.\n    gold: B",
     ]:
         assert line in said
 

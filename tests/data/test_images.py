@@ -4,7 +4,7 @@ import random
 import pytest
 from PIL import Image
 
-from tests.helpers import ingest, picture, run, save_pictures, sql, write_csv, write_experiment
+from tests.helpers import artifact, ingest, picture, run, save_pictures, sql, write_csv, write_experiment
 from ton_pipeline.data.examples import image_path
 from ton_pipeline.data.images.storage import store_image
 from ton_pipeline.data.sources.scenes import _draw_receipt
@@ -55,6 +55,36 @@ def test_a_rotated_photo_is_stored_upright_without_its_tag(project):
 @pytest.mark.parametrize(("top", "grey"), [(1023, 255), (4095, 255), (2047, 127), (16383, 255), (32896, 128)])
 def test_a_16_bit_file_is_scaled_by_the_bits_that_it_uses(project, top, grey):
     assert stored(project, line_on("I;16", top, 0)).getextrema()[0] == (0, grey)
+
+
+def test_deep_images_share_one_scale_which_a_hot_pixel_does_not_set(project):
+    levels = {"a": 1000, "b": 4000, "c": 16000}
+    for name, level in levels.items():
+        Image.new("I;16", (8, 8), level).save(project.root / f"{name}.png")
+    line_on("I;16", 4000, 65535).save(project.root / "d.png")
+    write_csv(project.root / "t.csv", [HEADER, *((f"{name}.png", name, "x") for name in "abcd")])
+
+    def read(**keys):
+        examples = sorted(ingest(project, path="t.csv", **keys)[0], key=lambda each: each.question)
+        return [Image.open(each.images[0]).getpixel((0, 0))[0] for each in examples], examples
+
+    greys, examples = read()
+    assert greys == [16, 62, 249, 62]
+    pixel_range = artifact(project, "dataset").metrics["pixel_range"]
+    assert pixel_range == [0, 16383]
+    served = store_image(project, project.root / "a.png", 10**6, tuple(pixel_range))
+    assert image_path(project, served.stored) == examples[0].images[0]
+    greys, rescaled = read(pixel_range=[0, 8000])
+    assert greys == [32, 128, 255, 128]
+    assert [(each.example_id, each.split) for each in rescaled] == [(each.example_id, each.split) for each in examples]
+
+
+def test_a_picture_that_every_row_shows_does_not_make_them_seen(project):
+    save_pictures(project.root, 3)
+    rows = [("0.png", f"{n}.png", "Alike?", "no", split) for n, split in ((1, "train"), (2, "test"))]
+    write_csv(project.root / "t.csv", [("image_1", "image_2", "question", "answer", "split"), *rows])
+    ingest(project, path="t.csv")
+    assert artifact(project, "dataset").metrics["overlap"] == {"test": 0}
 
 
 def test_heic(project):

@@ -51,9 +51,7 @@ def run_experiment(project: Project, experiment: str, until: str | None, arms: l
     def explain(asset: str) -> None:
         if (node := datasets.pop(asset, None)) and (found := Outputs(project).find(node)):
             later = (each.params for each in plan.nodes_of(node.experiment))
-            display.say(
-                understood(project, found, next(p for p in later if isinstance(p, PredictionsParams)).prompt.template)
-            )
+            display.say(understood(project, found, next(p for p in later if isinstance(p, PredictionsParams))))
 
     display.after = explain
     computed = [node for node in nodes if not outputs.find(node)]

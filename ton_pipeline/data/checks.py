@@ -64,7 +64,7 @@ def _without_gold(row: Row, source: Source) -> None:
 def mismatch(row: Row, scorer: Scorer) -> str | None:
     """A reason to reject the row if its gold does not match itself, as no reply could then be right."""
     assert row.kind
-    if not row.answer:
+    if not row.answer or (row.answer.isalnum() and row.kind in ("number", "text", "choice")):
         return None
     for answer in accepted(row.answer) if row.kind in LISTING else [row.answer]:
         if not (read_point(answer) if row.kind == "point" else scorer.match(row.kind, answer, answer).correct):

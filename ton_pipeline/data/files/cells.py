@@ -39,7 +39,8 @@ def cell_text(cell: Any) -> str:
 
 def is_label(cell: Any) -> bool:
     """Whether a cell is empty, or is a name, a code or a date of at most three plain words."""
-    return bool(_LABEL.fullmatch(cell_text(cell).strip()))
+    text = cell_text(cell).strip()
+    return bool(_LABEL.fullmatch(text)) and not (" " in text and text.endswith((".", ":")))
 
 
 def as_list(cell: Any) -> list[Any] | None:

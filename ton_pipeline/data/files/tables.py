@@ -81,8 +81,9 @@ def _whole_json(file: Path, lines: list[tuple[int, str]]) -> list[Any] | None:
     if len(whole) > 1 and all(isinstance(value, dict) for value in whole.values()) and "request" not in whole:
         return [{"id": key, **record} for key, record in whole.items()]  # records by their ids
     lists = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    is_record = any("image" in key.lower() or key in ("messages", "conversations", "prompt") for key in whole)
-    return lists[0] if len(lists) == 1 and not is_record else [whole]
+    if len(lists) != 1 or any("image" in key.lower() or key == "question" for key in whole):
+        return [whole]
+    return lists[0] if lists[0][0].keys().isdisjoint(("role", "from")) else [whole]  # messages are not records
 
 
 def _json_line(where: str, line: str) -> Entry:

@@ -15,7 +15,7 @@ from ton_pipeline.errors import TonError, suggest
 
 NAMES: dict[Role, tuple[str, ...]] = {
     "image": ("image", "images", "image_path", "image_file", "file_name", "filename", "file_names"),
-    "question": ("question", "problem", "prompt", "query", "questions"),
+    "question": ("question", "problem", "prompt", "query", "questions", "question_stem"),
     "answer": (
         *("answer", "ground_truth", "final_answer", "expected_answer", "solution", "label", "answers"),
         *("correct_answer", "answer_index", "answer_idx", "correct_choice_idx", "answerkey", "bbox", "box", "point"),
@@ -92,7 +92,7 @@ class Columns:
         )
         found["answer"] = found["answer"] or _series(free, ["answer_", "answer"], _NUMBERS)
         if not found["answer"] and found["options"]:  # elsewhere `correct` may say whether a reply was right
-            found["answer"] = [name for name in ("correct", "correct_option") if name in free][:1]
+            found["answer"] = sorted(free & {"correct", "correct_option"})[:1]
         # Beside a box, `label` names the object.
         if not found["answer"] or (found["answer"] == ["label"] and self.options.kind == "point"):
             boxes = [list(box) for box in (("bbox",), ("box",), *_BOXES) if free.issuperset(box)]

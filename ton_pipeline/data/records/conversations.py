@@ -57,30 +57,32 @@ def find_conversation(cells: Cells, columns: Sequence[str]) -> Conversation | No
         return None
     messages, read = _with_system_prompt(cells, messages), [column]
     is_request = not messages or messages[-1].role != "assistant"
-    for name in (*REPLIES, "choices") if is_request else ():
-        if name != column and (replies := read_reply(cells.get(name), plain=name != "choices")):
+    choices = cells.get("choices")  # a response's, where it is merged with its request, or else a question's
+    is_response = isinstance(choices, list) and any(isinstance(each, dict) and "message" in each for each in choices)
+    for name in (*REPLIES, *["choices"] * is_response) if is_request else ():
+        if name != column and (replies := read_reply(cells.get(name))):
             messages, read = messages + replies, [column, name]
             break
     return Conversation(_thoughts_joined(messages), read, is_request)
 
 
-def read_reply(cell: Any, *, plain: bool = True) -> list[Message]:
-    """The messages of a reply: a text, if `plain`, a list of messages, or an API's response."""
+def read_reply(cell: Any) -> list[Message]:
+    """The messages of a reply: a text, a list of messages, or an API's response."""
     cell = _decoded(cell)
     if _is_message(cell):
         return [_message(cell)]
     if isinstance(cell, dict):
         inner = next(filter(None, map(cell.get, ("body", "choices", "message", "output", "text"))), None)
-        replies = read_reply(inner, plain=plain and "text" in cell)
+        replies = read_reply(inner)
         for reply in replies:
             reply.sound &= cell.get("finish_reason") != "length"
         return replies
     if isinstance(cell, list) and cell and all(isinstance(item, dict) for item in cell):
         messages = [_message(item) for item in cell if _is_message(item)]
         if not messages:
-            return read_reply(cell[0], plain=plain)
+            return read_reply(cell[0])
         return messages if messages[0].role == "assistant" else messages[-1:]  # it repeats the prompt
-    return [Message("assistant", text)] if plain and (text := cell_text(cell)).strip() else []
+    return [Message("assistant", text)] if (text := cell_text(cell)).strip() else []
 
 
 def _decoded(cell: Any) -> Any:
@@ -127,7 +129,7 @@ def _message(turn: Any) -> Message:
         raise BadRecordError("a turn of the conversation is not an object")
     if turn.get("tool_calls") or turn.get("function_call"):
         raise BadRecordError("the conversation calls a tool, and a model here is given none")
-    role = str(turn.get("from") or turn.get("role")).lower()
+    role = str(turn.get("from") or turn.get("role")).strip().lower()
     content = next((turn[name] for name in ("value", "content") if turn.get(name) not in (None, "")), "")
     message = Message(_ROLES.get(role, role), "", list(turn.get("images") or []))
     message.thought = next((turn[name] for name in _THOUGHTS if isinstance(turn.get(name), str) and turn[name]), "")

@@ -90,8 +90,10 @@ class Mapper:
         has_reply = flat.from_conversation or flat.reply
         self.columns.check(roles, flat.cells, needs_answer=not (self._optional_golds or has_reply))
         written = {name: each for each, name in names.items()}
-        made = "the conversation" if flat.from_conversation else "several columns"
-        used = {role: [written.get(name, made) for name in found] for role, found in roles.items() if found}
+        reply = ["the reply"] if flat.reply and not self._optional_golds else []
+        golds = [name for name in roles["answer"] if flat.cells.get(name) is not None]
+        sources = roles | {"question": _question_columns(flat, roles), "answer": golds or reply}
+        used = {role: [written.get(name, name) for name in found] for role, found in sources.items() if found}
         self._understood.setdefault(self.columns.origin, {**used})
         return bool(roles["image"])
 
@@ -109,7 +111,7 @@ class Mapper:
 
     def _fill(self, row: Row, flat: Flat, roles: Roles) -> None:
         given = {role: [flat.cells.get(name) for name in names] for role, names in roles.items()}
-        text = {role: "\n".join(filter(None, map(cell_text, given[role]))) for role in ("question", "thought", "split")}
+        text = {role: _lines(given[role]) for role in ("question", "thought", "split")}
         row.note(*sorted(flat.notes))
         row.verbatim, row.is_last = self._optional_golds, flat.is_last
         row.question, row.split = self.options.question or text["question"], split_name(text["split"]) or row.split
@@ -129,7 +131,7 @@ class Mapper:
             settled: set[Role] = {role for role in ("options", "thought") if role in self.options.columns}
             settled |= {"image"} if roles["image"] or self.options.image_optional else set()
             settled |= {"thought"} if row.thought or not row.answer else set()
-            refuse_unused(row, unused, settled, roles)
+            refuse_unused(row, unused, settled, _question_columns(flat, roles))
 
     def _options(self, row: Row, cells: list[Any], names: list[str]) -> bool:
         """Whether the cells are options. Where the user asks for numbers and the gold is one, they are not shown."""
@@ -144,6 +146,17 @@ class Mapper:
             return False
         row.options, row.option_labels = options or None, read_labels(cells[0]) if listed else ()
         return True
+
+
+def _lines(cells: list[Any]) -> str:
+    """The cells on a line each, and so the texts of a list."""
+    is_texts = [isinstance(cell, list) and all(type(item) is str for item in cell) for cell in cells]
+    parts = [item for cell, listed in zip(cells, is_texts, strict=True) for item in (cell if listed else [cell])]
+    return "\n".join(filter(None, map(cell_text, parts)))
+
+
+def _question_columns(flat: Flat, roles: Roles) -> list[str]:
+    return flat.question_columns if flat.question_columns and len(roles["question"]) == 1 else roles["question"]
 
 
 def _refuse_objects(row: Row, names: list[str], cells: list[Any]) -> None:

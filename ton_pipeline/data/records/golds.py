@@ -21,6 +21,7 @@ _POINTING = re.compile(r"\b(?:point (?:to|at|out)|click|tap|locate|bounding box|
 _ASKS_FOR_A_CODE = re.compile(
     r"\b(?:code|zip|postcode|pin|id|serial|phone|binary|bits?|string|digits)\b", re.IGNORECASE
 )
+_WHOLE = re.compile(r"[0-9]{1,15}")
 _COMMA_DECIMAL = re.compile(r"\s*[-+]?(\d+|\d{1,3}(\.\d{3})+),\d+(?![\d,.])\D*")
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\D*")
 
@@ -113,7 +114,7 @@ def kind_of(row: Row) -> str:
         return "action"
     if all(map(_is_unit_point, answers)):
         return "point"
-    numbers = all(has_value(answer) and not _is_code(answer, row) for answer in answers)
+    numbers = all((_WHOLE.fullmatch(answer) or has_value(answer)) and not _is_code(answer, row) for answer in answers)
     return "number" if numbers and re.search(r"\d", row.answer) else "text"
 
 

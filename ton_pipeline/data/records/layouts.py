@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ton_pipeline.answers.text import plain
 from ton_pipeline.data.files.cells import cell_text, is_label
 from ton_pipeline.data.records.columns import NAMES
 from ton_pipeline.data.records.conversations import (
@@ -41,6 +42,8 @@ class Flat:
     """No later question of its conversation follows."""
     read: set[str] = field(default_factory=set)
     """Columns that are still among the cells, though what they hold has been used."""
+    question_columns: list[str] = field(default_factory=list)
+    """The columns that the question was made from, where it was not simply one cell."""
     notes: set[str] = field(default_factory=set)
 
 
@@ -87,9 +90,9 @@ def _single(cells: Cells, mapped: Mapped) -> Flat:
     flat, free = Flat(dict(cells)), {name: cell for name, cell in cells.items() if name not in taken}
     if isinstance(question := free.get("question"), dict) and "stem" in question:  # as in ARC and CommonsenseQA
         flat.cells |= {"question" if name == "stem" else name: cell for name, cell in question.items()}
-    parts = [name for name in ("instruction", "input") if name in free]
+    parts: list[str] = [name for name in ("instruction", "input") if name in free]
     if parts and "question" not in mapped and free.keys().isdisjoint(NAMES["question"]):
-        texts = [flat.cells.pop(name) for name in parts]
+        texts, flat.question_columns = [flat.cells.pop(name) for name in parts], parts
         nested = next((text for text in texts if isinstance(text, dict)), None)
         flat.cells["question"] = nested or "\n".join(filter(str.strip, map(cell_text, texts)))
     if system := next((name for name in SYSTEM_PROMPTS if not is_label(free.get(name))), None):
@@ -132,7 +135,10 @@ def _questions(conversation: Conversation, cells: Cells, mapped: Mapped, *, verb
             own[image_column] = [image for message in messages[: n + 1] for image in message.images]
         history = tuple(_as_turn(message) for message in messages[:n])
         reply = reply if reply and reply.sound else None
-        flats.append(Flat(own, history, reply, True, is_last, {*SYSTEM_PROMPTS, *golds[:1]}))
+        own |= {name: reply.unread.get(name) for name in mapped.get("thought", ()) if reply and name not in own}
+        flat = Flat(own, history, reply, from_conversation=True, is_last=is_last, read=set(SYSTEM_PROMPTS))
+        flat.question_columns = conversation.columns[:1]
+        flats.append(flat)
     return flats
 
 
@@ -185,16 +191,22 @@ def _join_passages(flat: Flat) -> None:
     if not (column := _question_column(flat, {})):
         return
     shown = "\n".join([*(turn.text for turn in flat.history), flat.cells[column]])
-    passages = []
+    passages: dict[str, str] = {}
     for name in filter(flat.cells.__contains__, PASSAGES):
         parts = cell if isinstance(cell := flat.cells[name], list) else [cell]
-        is_passage = all(isinstance(part, str) for part in parts) and not all(map(is_label, parts))
+        is_passage = all(isinstance(part, str) for part in parts) and not all(_only_names(name, each) for each in parts)
         if is_passage and not all(part.strip() in shown for part in parts):
-            passages += [part.strip() for part in parts]
+            passages[name] = "\n\n".join(part.strip() for part in parts)
             del flat.cells[name]
     if passages:
-        flat.cells[column] = "\n\n".join([*passages, flat.cells[column]])
+        flat.cells[column] = "\n\n".join([*passages.values(), flat.cells[column]])
+        flat.question_columns = [*passages, *(flat.question_columns or [column])]
         flat.notes.add("passage")
+
+
+def _only_names(column: str, text: str) -> bool:
+    """A `context` may be a label such as `kitchen`. A `passage` is one only as a number or a code."""
+    return is_label(text) and (column not in ("passage", "paragraph") or bool(re.fullmatch(r"\S*\d\S*", text)))
 
 
 def _offer_wrong_answers(flat: Flat, mapped: Mapped) -> None:
@@ -205,8 +217,8 @@ def _offer_wrong_answers(flat: Flat, mapped: Mapped) -> None:
         return
     cells: list[Any] = [flat.cells[gold], *(flat.cells.pop(name) for name in wrong)]
     texts = {cell_text(item).strip() for cell in cells for item in (cell if isinstance(cell, list) else [cell])} - {""}
-    question = flat.cells.get(_question_column(flat, mapped) or "")
-    ordered = sorted(texts, key=lambda text: draw("options", question, text))
+    question = plain(flat.cells.get(_question_column(flat, mapped) or "", ""))
+    ordered = sorted(texts, key=lambda text: (draw("options", question, plain(text)), text))
     flat.cells["options"] = {"text": ordered, "label": ordered}
 
 

@@ -29,7 +29,7 @@ def read_options(cells: Sequence[Any]) -> list[str]:
         options.pop()
     if "" in options:
         raise BadRecordError("an option is empty, and a later one is not")
-    labels = [labelled(option) for option in options]
+    labels = [labelled(re.sub(r"^(\w) \)", r"\1)", option)) for option in options]
     if all(label and label[0] == n and label[1] for n, label in enumerate(labels)):
         return [re.sub(r"^.*?[)\].:-]+\s*", "", option, count=1) for option in options]
     return options

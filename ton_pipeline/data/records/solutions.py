@@ -1,10 +1,15 @@
-"""Takes a worked solution or a reply apart into its working and its answer, and tells a short answer from prose."""
+"""Takes a worked solution or a reply apart into its working and its answer, and tells a short answer from prose.
+
+It is stricter than the scorer's reader of replies, and stands apart from it: a doubtful gold is better rejected than
+guessed, and a change to the scorer must not change what a model was trained on.
+"""
 
 import re
 
 from ton_pipeline.answers.choices import labelled
 from ton_pipeline.answers.completion import read_completion
 from ton_pipeline.answers.numbers import has_value
+from ton_pipeline.answers.text import unwrapped
 from ton_pipeline.data.rows import BadRecordError
 
 _THOUGHT = "(?:seed:)?(?:think|thinking|thought|reasoning)"
@@ -28,8 +33,10 @@ _CONCLUSION = re.compile(
     r"\s*(\S[^\n]{0,59})\Z",
     re.IGNORECASE | re.MULTILINE,
 )
+_REASON = re.compile(r",? (?:because|since) |, (?:as|which) ")
 _BOLD = re.compile(r"\*\*([^*\n]+)\*\*")
 _VERB = re.compile(r"\b(?:is|are|was|were|has|have|equals|gives|get|so|because|therefore|thus)\b")
+_SUBJECT = re.compile(r"(?:The|There|It|He|She|They|We|You|I) [a-z\d]")
 _SENTENCE_BREAK = re.compile(r"[^\W\d_]{3}[.!?]\s+\w|\d[.!?]\s+[A-Z][a-z]|\n")
 
 
@@ -40,7 +47,7 @@ def final_answer(text: str) -> tuple[str | None, str]:
     if "<" in text and (tagged := read_completion(text, actions=True)).answer is not None:
         return final_answer(tagged.answer)[0] or tagged.answer, tagged.thought or thought or ""
     if thought is not None:
-        return final_answer(reply)[0] or reply, thought
+        return final_answer(reply)[0] or (unwrapped(reply) if _BOXED.search(reply) else reply), thought
     if _OPENING.match(text):
         raise BadRecordError("the thought never ends, so there is no answer")
     if (boxes := ["".join(groups) for groups in _BOXED.findall(text)]) and re.search(r"\w", _BOXED.sub("", text)):
@@ -50,7 +57,9 @@ def final_answer(text: str) -> tuple[str | None, str]:
     if found := _CONCLUSION.search(text):
         working = re.sub(r"<<[^<>]*>>", "", text[: found.start()]).strip()  # GSM8K's notes for a calculator
         sentence = working if found[0].startswith("#") else text
-        answer = found[1].strip().removesuffix(".").removesuffix("。").strip("* ")
+        answer = _REASON.split(found[1])[0].strip().removesuffix(".").removesuffix("。").strip("* ")
+        if re.search(r"\d or \d|\b[A-J]\)? or \(?[A-J]\b", answer):
+            raise BadRecordError(f"the worked solution ends in rival answers: {answer}")
         return answer, sentence if _length(working) > 3 else ""
     if answer := _in_bold(text):
         return answer, text if _SENTENCE_BREAK.search(text) else ""
@@ -83,6 +92,7 @@ def is_prose(answer: str, question: str) -> bool:
     length, ends = len(words), answer.endswith((".", "!", "?", "。", "！"))
     has_verb = bool(_VERB.search(answer))
     is_sentence = (ends and (has_verb or length > 3)) or (has_verb and length > 3)
+    is_sentence |= bool(_SUBJECT.match(answer)) and (length > 5 or not answer.startswith("The "))
     return is_sentence or length > 12 or (length > 7 and bool(_SENTENCE_BREAK.search(answer)))
 
 

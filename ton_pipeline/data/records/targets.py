@@ -1,6 +1,5 @@
 """Decides where a row's gold and thought come from: the user's columns, or the reply that the record holds."""
 
-import contextlib
 import re
 from typing import Any
 
@@ -10,7 +9,7 @@ from ton_pipeline.answers.numbers import without_noun
 from ton_pipeline.answers.scoring import LISTING
 from ton_pipeline.data.files.cells import Number, cell_text, is_number
 from ton_pipeline.data.records.columns import Roles
-from ton_pipeline.data.records.conversations import Cells, Message
+from ton_pipeline.data.records.conversations import Message
 from ton_pipeline.data.records.golds import read_gold, settle_decimal_mark
 from ton_pipeline.data.records.layouts import Flat
 from ton_pipeline.data.records.solutions import final_answer, is_text
@@ -40,15 +39,19 @@ def fill_target(row: Row, flat: Flat, roles: Roles, options: Records, *, replies
         row.note("reply")
         row.thought = row.thought or reply.thought
         _read_answer(row, [reply.text], ["answer"], options)
-        row.answer = without_noun(row.answer, row.question) if "worked_solution" in row.notes else row.answer
     elif gold:
         supplied = row.thought
         _read_answer(row, cells, names, options)
         if reply and not supplied and options.columns.get("thought") != []:
             reply_is_right = _take_thought(row, reply)
+    if "worked_solution" in row.notes and options.kind == "auto":
+        row.answer = without_noun(row.answer, row.question)
+    workings = {name: text for name in WORKINGS if name not in names and (text := _as_text(flat.cells.get(name)))}
     if row.answer and not row.thought and "thought" not in options.columns:
-        row.thought = _working(flat.cells, WORKINGS if reply_is_right else WORKINGS[:1], names)
-    return list(WORKINGS)
+        # Beside a wrong reply, any other working may be the reply's own.
+        sound = (text for name, text in workings.items() if reply_is_right or name == "solution")
+        row.thought = next(filter(None, map(_working, sound)), None)
+    return list(workings)
 
 
 def _is_only_working(gold: str, reply: Message) -> bool:
@@ -73,16 +76,21 @@ def _take_thought(row: Row, reply: Message) -> bool:
     return is_right
 
 
-def _working(cells: Cells, columns: tuple[str, ...], answer_columns: list[str]) -> str | None:
-    for name in (name for name in columns if name in cells and name not in answer_columns):
-        steps = cells[name] if isinstance(cells[name], list) else [cells[name]]
-        text = "\n".join(map(cell_text, steps)).strip()
-        with contextlib.suppress(BadRecordError):  # several boxes do no harm beside a gold
-            answer, working = final_answer(text.removeprefix("<think>") if "<answer>" not in text else text)
-            text = text if answer is None else working
-        if is_text(text):
-            return text
-    return None
+def _as_text(cell: Any) -> str:
+    """A text, or a list of steps on a line each. Anything else gives an empty text."""
+    steps = cell if isinstance(cell, list) else [cell]
+    return "\n".join(steps).strip() if all(isinstance(step, str) for step in steps) else ""
+
+
+def _working(text: str) -> str:
+    """Empty where the text is only an answer or a label."""
+    try:
+        answer, working = final_answer(text)
+    except BadRecordError:  # several boxes do no harm beside a gold
+        return text
+    if answer is not None:
+        return working
+    return text if is_text(text) else ""
 
 
 def _read_answer(row: Row, cells: list[Any], names: list[str], options: Records) -> None:

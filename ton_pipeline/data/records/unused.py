@@ -1,4 +1,7 @@
-"""Stops a run where a column that no role uses could hold part of the question, an option or a thought."""
+"""Stops a run where a column that no role uses could hold part of the question, an option or a thought.
+
+A column passes if its name says that it describes the row, if it holds only a label, or if it repeats what is used.
+"""
 
 import re
 from collections.abc import Collection, Iterator
@@ -13,27 +16,34 @@ from ton_pipeline.data.rows import Row
 from ton_pipeline.data.settings import Role, column_name
 from ton_pipeline.errors import TonError
 
-# These patterns are matched against the last word of a column's name.
+# These four are matched against the last word of a column's name, without any number or letter that follows it.
 _ABOUT_THE_ROW = re.compile(
     r"(?:id|uid|uuid|hash|index|date|time|timestamp|url|link|path|file|name|type|kind|class|category|categories|subject"
     r"|topic|domain|field|subfield|discipline|level|difficulty|grade|skill|tag|keyword|label|source|src|dataset|task"
     r"|license|licence|citation|author|canary|agent|header|note|comment|remark|title|model|language|error|refusal)s?"
 )
 _REPLY = re.compile(rf"(?:{'|'.join(REPLIES)}|rejected|prediction|answer)s?")
+_GIVEN = re.compile(r"(?:context|passage|paragraph|table|fact|number|num|code|equation|expression|hint|sentence)s?")
+"""What a question is about. Anything but a label there matters."""
+_NEVER_A_LABEL = re.compile(r"(?:input|premise|hypothesis)s?")
+
 _IMAGE = re.compile(r"(?:^|_)(?:image|img|photo|picture|figure|screenshot)s?(?:_?(?:\d+|id|name|file|path|url))?$")
-_OPTION = re.compile(r"(?:option|choice|ending|candidate|alternative|distractor)s?|op[a-e]|sol|ans")
-_GIVEN = re.compile(r"(?:input|premise|hypothesis|hint|table|fact|number|num|code|equation|expression|sentence)s?")
-_THOUGHT = re.compile(r"reason|rational|think|thought|explanation|cot\b|solution|trace|trajectory|analysis|steps")
-_REMEDIES: dict[Role, str] = {
-    "question": "part of the question",
+_OPTIONS = re.compile(r"(?:^|_)(?:option|choice|ending|candidate|alternative|distractor)s$")
+_ONE_OPTION = re.compile(
+    r"(?:^|_)(?:(?:option|choice|ending|candidate|alternative|sol|ans)_?(?:\d|[a-j])|(?:answer_?|op)[a-e])$"
+    r"|(?:wrong|incorrect)_(?:answer|option|choice)"
+)
+_THOUGHT = re.compile(r"reason|rational|think|thought|explanation|cot\b|solution|trace|trajector|analysis|steps")
+_MEANINGS: dict[Role, str] = {
+    "image": "an image",
     "options": "the options",
     "thought": "a thought",
-    "image": "an image",
+    "question": "part of the question, or a thought",
 }
 
 
-def refuse_unused(row: Row, unused: Cells, settled: Collection[Role], roles: dict[Role, list[str]]) -> None:
-    """`settled` are the roles that need no further column, and `roles` has the columns that are in use."""
+def refuse_unused(row: Row, unused: Cells, settled: Collection[Role], question_columns: list[str]) -> None:
+    """`settled` are the roles that need no further column."""
     shown = [row.question, *(turn.text for turn in row.history), row.thought or "", *(row.options or ())]
     found: dict[Role, list[str]] = {}
     for name, cell in unused.items():
@@ -41,59 +51,57 @@ def refuse_unused(row: Row, unused: Cells, settled: Collection[Role], roles: dic
             found.setdefault(role, []).append(name)
     if not found:
         return
-    role = next(role for role in _REMEDIES if role in found)
-    names, every = found[role], dict.fromkeys(name for names in found.values() for name in names)
-    mapping = [*names, *roles["question"]] if role == "question" else names
+    role = next(role for role in _MEANINGS if role in found)
+    names = found[role]
+    mappings = {role: names} if role != "question" else {role: [*names, *question_columns], "thought": names}
+    keys = " or ".join(f"`dataset.columns: {{{each}: [{', '.join(its)}]}}`" for each, its in mappings.items())
     raise TonError(
-        f"{row.where}: `{'`, `'.join(names)}` is not used, and could hold {_REMEDIES[role]}. If it does, set "
-        f"`dataset.columns: {{{role}: [{', '.join(mapping)}]}}`. "
-        f"If the model is not to see it, set `dataset.unused: [{', '.join(every)}]`."
+        f"{row.where}: nothing reads `{'`, `'.join(names)}`, which could hold {_MEANINGS[role]}. If so, set {keys}. "
+        f"Otherwise set `dataset.unused: [{', '.join(names)}]`."
     )
 
 
 def _possible_roles(name: str, cell: Any, row: Row, shown: list[str]) -> Iterator[Role]:
-    if cell is None or cell == "" or isinstance(cell, bool):
+    if cell in (None, "", [], {}) or isinstance(cell, bool):
         return
     word = re.sub(r"_?(?:\d+|(?<=_)[a-z])$", "", name).rpartition("_")[2]
-    needs_options = not row.options and row.kind != "point"
     if _IMAGE.search(name) or holds_image(cell):
         yield "image"
-    elif _REPLY.fullmatch(word) and not (needs_options and re.search(r"wrong|incorrect|answer_?[a-e]$", name)):
-        return
-    elif isinstance(cell, dict):
-        for inner, value in cell.items():
-            if not _ABOUT_THE_ROW.fullmatch(word):
-                yield from _possible_roles(column_name(inner), value, row, shown)
-    elif needs_options and _could_be_options(name, word, cell, row):
+    elif _could_be_options(name, word, cell, row):
         yield "options"
-    elif _could_matter(word, cell, row, shown):
+    elif _REPLY.fullmatch(word):
+        return
+    elif isinstance(cell, dict) and not _GIVEN.fullmatch(word):
+        for inner, value in cell.items() if not _ABOUT_THE_ROW.fullmatch(word) else ():
+            yield from _possible_roles(column_name(inner), value, row, shown)
+    elif _says_more(word, cell, row, shown):
         yield "thought" if _THOUGHT.search(name) else "question"
 
 
 def _could_be_options(name: str, word: str, cell: Any, row: Row) -> bool:
-    if _ABOUT_THE_ROW.fullmatch(word) or options_in(row.question):
+    """Whether the row lacks options, and the cell is named like one or is a list that holds the gold."""
+    if row.options or _ABOUT_THE_ROW.fullmatch(word):
         return False
     items = [cell_text(item).strip() for item in as_list(cell) or ()]
-    if items and all(item in row.question for item in items):
+    holds_gold = len(set(items)) == len(items) > 1 and row.answer in items and not _REPLY.fullmatch(word)
+    if not (_ONE_OPTION.search(name) or (items and _OPTIONS.search(name)) or holds_gold):
         return False
-    is_series = name != word and (_OPTION.fullmatch(word) or re.search(r"wrong|incorrect|answer_?[a-e]$", name))
-    if is_series or re.fullmatch(r"op[a-e]", name) or (items and _OPTION.fullmatch(word)):
-        return True
-    return len(items) > 1 and row.answer in items and len(set(items)) == len(items)
+    return not options_in(row.question) and not (items and all(item in row.question for item in items))
 
 
-def _could_matter(word: str, cell: Any, row: Row, shown: list[str]) -> bool:
-    """Whether the cell says something that the example lacks."""
+def _says_more(word: str, cell: Any, row: Row, shown: list[str]) -> bool:
+    """Whether the cell could say something that the example lacks."""
     text = cell_text(cell).strip()
-    if is_label(text) and word != "input":
+    if is_label(text) and not _NEVER_A_LABEL.fullmatch(word):
         return False
-    for part in filter(None, map(str.strip, shown)):
-        if text in part:
-            return False
-        text = text.replace(part, "").strip()
+    if any(text in part for part in shown):
+        return False
     if _ABOUT_THE_ROW.fullmatch(word):  # unless the question is about it, as in "Is this comment rude?"
         return is_text(text) and bool(re.search(rf"\b(?:this|the following) {word}", row.question, re.IGNORECASE))
-    items = as_list(cell)
-    if _GIVEN.fullmatch(word):
-        return bool(text) and items != []
-    return any(is_text(cell_text(item)) for item in items) if items else is_text(text)
+    if _GIVEN.fullmatch(word) or _NEVER_A_LABEL.fullmatch(word):
+        return True
+    if items := as_list(cell):
+        return any(is_text(cell_text(item)) for item in items)
+    for part in shown:
+        text = text.replace(part.strip(), "")
+    return is_text(text)
