@@ -26,7 +26,8 @@ SCORER = Scorer(Project(None))
         ("<think>The left", "7", False, False, False),
         (SKIP, "7", False, False, False),
         ("3", "3", False, False, True),
-        ("There are 3 of them.", "3", False, False, False),
+        ("There are 3 of them.", "3", False, False, True),
+        (f"{SKIP}3", "3", False, False, True),
     ],
 )
 def test_format_skip_and_correctness_are_scored_apart(text, gold, format_ok, skipped, correct):

@@ -152,11 +152,11 @@ def test_an_action_is_never_run(tmp_path):
 
 def test_both_scorers_work_in_a_thread_and_give_up_on_an_endless_sum():
     def score():
-        with PaperScorer() as paper:
-            pairs = [("0.5", r"$\frac{1}{2}$"), ("$9^{9^{9^9}}$", "2"), ("so it is 6 or 7", "7")]
-            strict = [SCORER.match("number", *pair) for pair in pairs]
-            loose = [paper.correct("number", read_completion(a), gold, UNIT, Match()) for a, gold in pairs]
-            return [match.correct for match in strict], loose, paper.timeouts
+        paper = PaperScorer()
+        pairs = [("0.5", r"$\frac{1}{2}$"), ("$9^{9^{9^9}}$", "2"), ("so it is 6 or 7", "7")]
+        strict = [SCORER.match("number", *pair) for pair in pairs]
+        loose = [paper.correct("number", read_completion(a), gold, UNIT, Match()) for a, gold in pairs]
+        return [match.correct for match in strict], loose, paper.timeouts
 
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(score).result() == ([True, False, False], [True, False, True], 1)

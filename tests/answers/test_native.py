@@ -1,6 +1,11 @@
 import pytest
 
-from ton_pipeline.answers.native import STYLES, read_native, style_of
+from ton_pipeline.answers.native import STYLES, style_of
+from ton_pipeline.answers.scoring import read
+
+
+def read_native(text, kind="text"):
+    return read(text, kind, native=True)
 
 
 @pytest.mark.parametrize(

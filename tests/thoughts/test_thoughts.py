@@ -114,6 +114,17 @@ def asked(project, tiny, monkeypatch):
     return questions
 
 
+def test_unverified_thoughts_get_the_experiments_scorer_too(project, tiny, monkeypatch):
+    """It picks among the samples of a model that already thinks."""
+    experiment = tiny_experiment(project, tiny("talking"), thoughts={"max_tokens": 30}, scoring={"tolerance": 0.3})
+    write_experiment(project, experiment)
+    write_rows(project, 1)
+    tolerances, real = [], writing.Scorer
+    monkeypatch.setattr(writing, "Scorer", lambda _, tolerance, native: tolerances.append(tolerance) or real(project))
+    run(project, stages=STAGES)
+    assert tolerances == [0.3]
+
+
 def test_the_teacher_sees_only_training_rows_without_a_thought_and_each_only_once(project, asked):
     write_rows(project, 3)
     run(project, stages=STAGES)

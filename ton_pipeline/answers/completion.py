@@ -17,7 +17,7 @@ class Completion:
     thought: str | None
     """The think block of a well-formed completion."""
     answer: str | None
-    """The one answer block outside the thought. None where there is none, or several."""
+    """The one answer block outside the thought. In a scored completion without one, the reply's final answer."""
     bare: bool
     """The text has no tags at all."""
 

@@ -16,11 +16,11 @@ def grade(
     records: list[Record], examples: Mapping[str, Example], scorer: Scorer, progress: Callable[[int], None]
 ) -> int:
     """Adds its scores to each completion's record, and returns how often the paper's scorer ran out of time."""
-    with PaperScorer() as paper:
-        for done, record in enumerate(records, 1):
-            record |= _scores(record, examples[record["example_id"]], scorer, paper)
-            if done % 100 == 0 or done == len(records):
-                progress(done)
+    paper = PaperScorer()
+    for done, record in enumerate(records, 1):
+        record |= _scores(record, examples[record["example_id"]], scorer, paper)
+        if done % 100 == 0 or done == len(records):
+            progress(done)
     return paper.timeouts
 
 
@@ -28,9 +28,7 @@ def _scores(record: Record, example: Example, scorer: Scorer, paper: PaperScorer
     """A row with no gold is neither right nor wrong. It keeps its answer, to be compared with the baseline's."""
     text, frame, kind, gold = record["completion"], tuple(record["frame"]), example.kind, example.answer
     completion, match = scorer.score(kind, text, gold, frame, example.question)
-    answer = completion.answer
-    if not gold and answer is not None:
-        answer = short_answer(text, example.question)
+    answer = completion.answer if gold else short_answer(text, example.question)
     # Without a closing tag, an answer that was cut off may be only the start of one.
     cut_short = record["truncated"] and (scorer.native or not re.search("</answer>|</action>", text))
     if elicited := bool(record.get("elicited_answer")) and not cut_short:

@@ -1,16 +1,17 @@
 """The strict score of a completion, for every kind of answer."""
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from ton_pipeline.answers import actions
 from ton_pipeline.answers.accepted import accepted
-from ton_pipeline.answers.choices import match_choice, options_in
 from ton_pipeline.answers.completion import Completion, read_completion
-from ton_pipeline.answers.native import read_native
-from ton_pipeline.answers.numbers import match_number, without_noun
+from ton_pipeline.answers.matching import matches
+from ton_pipeline.answers.native import native_thought
 from ton_pipeline.answers.points import TOLERANCE, UNIT, Frame, continuous_match, in_frame, read_point
+from ton_pipeline.answers.replies import NARROWED, marked_answer, narrowed, reply_of, statement_of
+from ton_pipeline.answers.statements import MAX_CHARACTERS, readings
 from ton_pipeline.answers.text import match_text
 from ton_pipeline.plugins import load_plugin
 from ton_pipeline.project import Project
@@ -32,8 +33,22 @@ class Match:
     """For an action, whether its type is right."""
 
 
-def read(text: str, kind: str = "text", *, native: bool) -> Completion:
-    return read_native(text) if native else read_completion(text, actions=kind == "action")
+def read(text: str, kind: str = "text", *, native: bool, question: str = "") -> Completion:
+    """The completion's thought and final answer. `native` decides only which format is the right one."""
+    return _read(text, kind, native, question)[0]
+
+
+def _read(text: str, kind: str, native: bool, question: str) -> tuple[Completion, str | None]:
+    """The completion, and the statement that its answer was read from."""
+    if native:
+        completion = Completion(text, native_thought(text), None, bare=False)
+    else:
+        completion = read_completion(text, actions=kind == "action")
+        # A model that was taught our format has one answer block. Repeating it must not pay.
+        if completion.answer is not None or (reply_of(text) or "").count("<answer>") > 1:
+            return completion, completion.answer
+    statement = statement_of(text, kind, question)
+    return replace(completion, answer=narrowed(statement, kind, question)), statement
 
 
 class Scorer:
@@ -45,13 +60,16 @@ class Scorer:
     def score(
         self, kind: str, text: str, gold: str, frame: Frame = UNIT, question: str = "", *, bare_answers: bool = True
     ) -> tuple[Completion, Match]:
-        """Correctness reads the answer block alone. With `bare_answers`, a text without tags is the answer."""
-        completion = read(text, kind, native=self.native)
-        answer = text.strip() if completion.bare and bare_answers else completion.answer
-        return completion, self.match(kind, answer or "", gold, frame, question)
+        """The thought never counts. Without `bare_answers`, as in training, a text with no tag at all earns nothing."""
+        completion, statement = _read(text, kind, self.native, question)
+        if completion.bare and not bare_answers:
+            statement = None
+        elif kind == "text" and match_text(reply_of(text) or "", gold):  # a gold of several sentences
+            statement = gold
+        return completion, self.match(kind, statement or "", gold, frame, question)
 
     def match(self, kind: str, answer: str, gold: str, frame: Frame = UNIT, question: str = "") -> Match:
-        """With the question at hand, the text of one of its options stands for that option's letter."""
+        """Grades an answer, or a sentence that states one. The text of a question's option stands for its letter."""
         if not gold:
             return Match()
         if kind == "action":
@@ -59,7 +77,8 @@ class Scorer:
         if not answer:
             return Match()
         if kind in LISTING:
-            outcome = float(any(self._matches(kind, answer, each, frame, question) for each in accepted(gold)))
+            pairs = ((reading, each) for reading in _readings(answer, kind, question) for each in accepted(gold))
+            outcome = float(any(self._matches(kind, *pair, frame, question) for pair in pairs))
         else:
             if kind not in self._own:
                 self._own[kind] = load_plugin(self.project, kind)
@@ -70,11 +89,7 @@ class Scorer:
         if kind == "point":
             point, target = read_point(answer, frame), read_point(gold)
             return bool(point and target and continuous_match(point, target, self.tolerance))
-        if kind == "choice":
-            return match_choice(answer, gold, options_in(question))
-        if kind == "number":
-            return any(match_number(each, gold) for each in {answer, without_noun(answer, question)})
-        return match_text(answer, gold)
+        return matches(kind, answer, gold, question)
 
     def _match_action(self, answer: str, gold: str, frame: Frame) -> Match:
         action, target = actions.read_action(answer, frame), actions.read_action(gold)
@@ -84,6 +99,14 @@ class Scorer:
         click = actions.click_match(action, target, self.tolerance)
         correct = discrete and (click or target.type != "click")
         return Match(correct, float(discrete + click), actions.same_type(action, target))
+
+
+def _readings(answer: str, kind: str, question: str) -> Iterator[str]:
+    """The answer as it is, and then what it states. A long one is a working, which belongs in the thought."""
+    yield answer
+    if kind in NARROWED and len(answer) <= MAX_CHARACTERS:
+        stated = readings(marked_answer(answer, kind, question) or answer, kind, question)
+        yield from (reading for reading in stated if reading != answer)
 
 
 def answer_in_frame(kind: str, gold: str, frame: Frame) -> str:

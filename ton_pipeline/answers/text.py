@@ -4,7 +4,8 @@ import re
 import unicodedata
 
 _WRAPPERS = re.compile(
-    r"\\(?:boxed|text|textbf|mathrm|mathbf)\s*\{(.*)\}|\$([^$]+)\$|\\\((.*)\\\)|\*\*(.*)\*\*"
+    r"\\(?:boxed|text|textbf|mathrm|mathbf)\s*\{(.*)\}|\$\$([^$]+)\$\$|\$([^$]+)\$|\\\((.*)\\\)|\\\[(.*)\\\]"
+    r"|\*{1,3}([^*]+)\*{1,3}|`([^`]+)`"
     r"|(?:the )?(?:final |correct )?answer(?: is:?|:) (.+)",
     re.IGNORECASE | re.DOTALL,
 )

@@ -19,6 +19,7 @@ from ton_pipeline.runtime.store.files import write_json
 from ton_pipeline.runtime.store.tables import TEXT, Table
 from ton_pipeline.stages.inputs import examples_of, runner_of
 from ton_pipeline.stages.keys import PipelineKeys, Scoring
+from ton_pipeline.stages.params import engine_for_sampling
 from ton_pipeline.stages.scorer import scorer_calls
 from ton_pipeline.thoughts.settings import Thoughts
 
@@ -114,7 +115,10 @@ def _were_scored(project: Project, stored: Artifact) -> bool:
 
 def _params(scope: Scope) -> ThoughtsParams:
     thoughts = scope.keys(PipelineKeys).thoughts
-    engine = scope.engine("thoughts", "server" if thoughts.teacher else thoughts.engine)
+    if thoughts.teacher:
+        engine = scope.engine("thoughts", "server")
+    else:
+        engine = engine_for_sampling(scope, "thoughts", thoughts.engine, thoughts.temperature)
     return ThoughtsParams(
         **scope.model(),
         prompt=PointFormat.of(scope.settings.prompt),
