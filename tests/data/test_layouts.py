@@ -57,9 +57,15 @@ def test_the_suggested_mappings_work(project):
     assert one({"task": {"text": Q}, "answer": "12"}, question="task.text").question == Q
 
 
-def test_a_label_beside_a_reply_may_be_a_rating(project):
-    with pytest.raises(TonError, match="whether the reply is good"):
+def test_a_label_beside_a_reply_or_in_a_log_may_be_no_answer(project):
+    with pytest.raises(TonError, match="`label` could be the answer"):
         read(project, [{"prompt": Q, "completion": "7", "label": False}])
+    logged = [{"messages": [user(Q)], "label": "sums"}]
+    with pytest.raises(TonError, match="`label` could be the answer"):
+        read(project, logged, golds="optional")
+    assert read(project, logged, golds="optional", unused=["label"])[0][0].answer == ""
+    assert read(project, logged, golds="optional", columns={"answer": "label"})[0][0].answer == "sums"
+    assert read(project, [chat("12") | {"label": "sums"}])[0][0].answer == "12"
 
 
 def test_prose_is_no_gold_unless_the_kind_is_named(project):

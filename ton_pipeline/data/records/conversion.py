@@ -12,9 +12,10 @@ from ton_pipeline.data.files.tables import Entry
 from ton_pipeline.data.limits import check_columns, check_size
 from ton_pipeline.data.records.columns import NAMES, Columns, Roles, names_of
 from ton_pipeline.data.records.conversations import Cells
+from ton_pipeline.data.records.flat import Flat
 from ton_pipeline.data.records.golds import is_words
 from ton_pipeline.data.records.image_cells import read_images
-from ton_pipeline.data.records.layouts import Flat, flatten
+from ton_pipeline.data.records.layouts import flatten
 from ton_pipeline.data.records.options import could_be_options, read_labels, read_options
 from ton_pipeline.data.records.targets import fill_target
 from ton_pipeline.data.records.unused import refuse_unused

@@ -1,11 +1,7 @@
 """Turns a record of any layout into flat ones, each with one question, what came before it, and any reply."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
-from ton_pipeline.answers.text import plain
 from ton_pipeline.data.files.cells import cell_text, is_label
 from ton_pipeline.data.records.columns import NAMES
 from ton_pipeline.data.records.conversations import (
@@ -18,33 +14,12 @@ from ton_pipeline.data.records.conversations import (
     find_conversation,
     read_reply,
 )
-from ton_pipeline.data.records.instructions import is_boilerplate, without_format_requests
+from ton_pipeline.data.records.flat import Flat, Mapped
+from ton_pipeline.data.records.question_parts import drop_format_requests, join_passages, offer_wrong_answers
 from ton_pipeline.data.rows import BadRecordError
-from ton_pipeline.data.settings import Role
 from ton_pipeline.example import Turn
-from ton_pipeline.hashing import draw
 
-Mapped = Mapping[Role, Sequence[str]]
-"""The columns that the user names for each role."""
-PASSAGES = ("instruction", "context", "passage", "paragraph", "story", "narrative", "article", "body")
-"""Columns that are put before the question, in this order, unless they hold only a label."""
-_GOLDS = ("ground_truth", *NAMES["answer"])
-_WRONG_ANSWER = re.compile(r"(?:(?:incorrect|wrong)_?(?:answer|option|choice)|distractor)(?:s|_?\d+)")
-
-
-@dataclass
-class Flat:
-    cells: Cells
-    history: tuple[Turn, ...] = ()
-    reply: Message | None = None
-    from_conversation: bool = False
-    is_last: bool = True
-    """No later question of its conversation follows."""
-    read: set[str] = field(default_factory=set)
-    """Columns that are still among the cells, though what they hold has been used."""
-    question_columns: list[str] = field(default_factory=list)
-    """The columns that the question was made from, where it was not simply one cell."""
-    notes: set[str] = field(default_factory=set)
+_GOLDS = ("ground_truth", *(name for name in NAMES["answer"] if name != "label"))
 
 
 def flatten(cells: Cells, *, verbatim: bool = False, mapped: Mapped | None = None) -> list[Flat]:
@@ -58,11 +33,11 @@ def flatten(cells: Cells, *, verbatim: bool = False, mapped: Mapped | None = Non
         flats = [_single(each, mapped) for each in _listed_pairs(cells)]
     for flat in flats:
         if "question" not in mapped:
-            _join_passages(flat)
+            join_passages(flat)
         if "options" not in mapped:
-            _offer_wrong_answers(flat, mapped)
+            offer_wrong_answers(flat, mapped)
         if not verbatim:
-            _drop_format_requests(flat, mapped)
+            drop_format_requests(flat, mapped)
         flat.notes |= {"pairs"} if len(flats) > 1 else set()
     return flats
 
@@ -114,9 +89,9 @@ def _questions(conversation: Conversation, cells: Cells, mapped: Mapped, *, verb
     _check_order([message.role for message in messages if message.role != "system"], verbatim=verbatim)
     image_column = _place_images(messages, rest)
     asked = [n for n, message in enumerate(messages) if message.role == "user"]
-    names = [name for name in _GOLDS if name != "label" or conversation.is_request] if "answer" not in mapped else []
-    golds = [name for name in mapped.get("answer", names) if cell_text(rest.get(name)).strip()]
-    if "answer" not in mapped:
+    golds = [name for name in mapped.get("answer", _GOLDS) if cell_text(rest.get(name)).strip()]
+    # Beside a reply, a `label` describes the conversation. Without one, it is the usual column of answers.
+    if "answer" not in mapped and (golds or "label" not in rest or messages[-1].role != "user"):
         rest["answer"] = rest[golds[0]] if golds else None
     if isinstance(cells.get("reward_model"), dict):
         del rest["ground_truth"]
@@ -179,59 +154,3 @@ def _place_images(messages: list[Message], cells: Cells) -> str | None:
 def _as_turn(message: Message) -> Turn:
     text = re.sub(r"[ \t]*<image>\s*", " ", message.text).strip() if message.images else message.text
     return Turn(message.role, text, len(message.images))
-
-
-def _question_column(flat: Flat, mapped: Mapped) -> str | None:
-    """The column of the question, if that is a text."""
-    name = next((name for name in mapped.get("question", NAMES["question"]) if name in flat.cells), None)
-    return name if name and isinstance(flat.cells[name], str) else None
-
-
-def _join_passages(flat: Flat) -> None:
-    if not (column := _question_column(flat, {})):
-        return
-    shown = "\n".join([*(turn.text for turn in flat.history), flat.cells[column]])
-    passages: dict[str, str] = {}
-    for name in filter(flat.cells.__contains__, PASSAGES):
-        parts = cell if isinstance(cell := flat.cells[name], list) else [cell]
-        is_passage = all(isinstance(part, str) for part in parts) and not all(_only_names(name, each) for each in parts)
-        if is_passage and not all(part.strip() in shown for part in parts):
-            passages[name] = "\n\n".join(part.strip() for part in parts)
-            del flat.cells[name]
-    if passages:
-        flat.cells[column] = "\n\n".join([*passages.values(), flat.cells[column]])
-        flat.question_columns = [*passages, *(flat.question_columns or [column])]
-        flat.notes.add("passage")
-
-
-def _only_names(column: str, text: str) -> bool:
-    """A `context` may be a label such as `kitchen`. A `passage` is one only as a number or a code."""
-    return is_label(text) and (column not in ("passage", "paragraph") or bool(re.fullmatch(r"\S*\d\S*", text)))
-
-
-def _offer_wrong_answers(flat: Flat, mapped: Mapped) -> None:
-    """Makes options of the gold and the columns of wrong answers, in an order drawn from the question."""
-    wrong = [name for name in flat.cells if _WRONG_ANSWER.fullmatch(name)]
-    gold = next((name for name in mapped.get("answer", NAMES["answer"]) if name in flat.cells), None)
-    if not wrong or not gold or not flat.cells.keys().isdisjoint(NAMES["options"]):
-        return
-    cells: list[Any] = [flat.cells[gold], *(flat.cells.pop(name) for name in wrong)]
-    texts = {cell_text(item).strip() for cell in cells for item in (cell if isinstance(cell, list) else [cell])} - {""}
-    question = plain(flat.cells.get(_question_column(flat, mapped) or "", ""))
-    ordered = sorted(texts, key=lambda text: (draw("options", question, plain(text)), text))
-    flat.cells["options"] = {"text": ordered, "label": ordered}
-
-
-def _drop_format_requests(flat: Flat, mapped: Mapped) -> None:
-    kept = tuple(
-        turn._replace(text=without_format_requests(turn.text)) if turn.role == "user" else turn
-        for turn in flat.history
-        if turn.role != "system" or not is_boilerplate(turn.text)
-    )
-    if kept != flat.history:
-        flat.history = kept
-        flat.notes.add("instruction")
-    column = _question_column(flat, mapped)
-    if column and (question := without_format_requests(flat.cells[column])) != flat.cells[column]:
-        flat.cells[column] = question
-        flat.notes.add("instruction")

@@ -10,8 +10,8 @@ from ton_pipeline.answers.scoring import LISTING
 from ton_pipeline.data.files.cells import Number, cell_text, is_number
 from ton_pipeline.data.records.columns import Roles
 from ton_pipeline.data.records.conversations import Message
+from ton_pipeline.data.records.flat import Flat
 from ton_pipeline.data.records.golds import read_gold, settle_decimal_mark
-from ton_pipeline.data.records.layouts import Flat
 from ton_pipeline.data.records.solutions import final_answer, is_text
 from ton_pipeline.data.rows import BadRecordError, Row
 from ton_pipeline.data.settings import Records
@@ -29,10 +29,11 @@ def fill_target(row: Row, flat: Flat, roles: Roles, options: Records, *, replies
     names, reply = roles["answer"], flat.reply if flat.reply and flat.reply.text.strip() else None
     cells = [flat.cells.get(name) for name in names]
     gold = "".join(map(cell_text, cells)).strip()
-    if reply and names == ["label"] and isinstance(cells[0], bool) and "answer" not in options.columns:
+    may_describe = not replies_are_golds or (reply and isinstance(flat.cells.get("label"), bool))
+    if names == ["label"] and gold and may_describe and "answer" not in options.columns:
         raise TonError(
-            f"{row.where}: `label` could be the answer, or say whether the reply is good. Name the answer's column, "
-            "as in `dataset.columns: {answer: label}`."
+            f"{row.where}: `label` could be the answer, or describe the row or rate its reply. "
+            "Set `dataset.columns: {answer: label}`, or else `dataset.unused: [label]`."
         )
     reply_is_right = True
     if reply and replies_are_golds and (not gold or (flat.from_conversation and _is_only_working(gold, reply))):
