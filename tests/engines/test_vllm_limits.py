@@ -24,6 +24,8 @@ def starts(monkeypatch):
     found = []
 
     class Recording:
+        log_probs = ()
+
         def __init__(self, prompter, python, options, gpus):
             self.prompter, self.options, self.given = prompter, options, []
             found.append(self)
@@ -33,7 +35,10 @@ def starts(monkeypatch):
             self.given.append({name: weight.clone() for name, weight in load_file(file).items()})
 
         def generate(self, requests, max_tokens, temperature):
-            return [Generation((*r.forced, 40 + r.seed % 50), True, (-1.0,) * len(r.forced)) for r in requests]
+            return [
+                Generation((*r.forced, 40 + r.seed % 50), True, (-1.0,) * len(r.forced), self.log_probs)
+                for r in requests
+            ]
 
         sleep = wake = close = lambda self: None
 
@@ -60,6 +65,13 @@ def test_a_model_without_a_fast_path_samples_its_rollouts_on_vllm(project, tiny,
     run(project, stages=["dataset", "grpo"])
     assert [len(each.given) for each in starts] == [2]
     assert sql(project, "select engine from artifacts where stage = 'grpo'") == [("vllm",)]
+
+
+def test_grpo_stops_where_vllm_is_sure_of_tokens_that_the_trainer_finds_unlikely(project, tiny, starts):
+    factory.VllmEngine.log_probs = (-0.01,)
+    write_experiment(project, tiny_experiment(project, tiny("smolvlm"), sft=None, **WITH_VLLM))
+    with pytest.raises(TonError, match="does not run the model that is being trained"):
+        run(project, stages=["dataset", "grpo"])
 
 
 def test_linear_attention_in_float32_never_reaches_vllm(project, tiny):

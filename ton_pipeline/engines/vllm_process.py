@@ -8,19 +8,33 @@ import sys
 from typing import Any
 
 
+class CpuWorker:
+    """What we add to the worker of a CPU build."""
+
+    get_model: Any
+
+    def forget_expert_kernels(self) -> None:
+        """vLLM packs the experts' weights only when it makes their kernel, and would misread reloaded ones."""
+        for layer in self.get_model().modules():
+            if getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
+                layer.quant_method.moe_kernel = None
+
+
 class _Engine:
     def start(self, options: dict[str, Any]) -> None:
         import torch
         import vllm
 
         self.adapter, self.numbers = None, itertools.count(1)
-        self.sleeps = options.pop("enable_sleep_mode", False) and torch.cuda.is_available()
+        self.on_cpu = not torch.cuda.is_available()
+        self.sleeps = options.pop("enable_sleep_mode", False) and not self.on_cpu
         self.llm = vllm.LLM(
             **options,
             enable_sleep_mode=self.sleeps,
             generation_config="vllm",  # keeps the model's own sampling defaults out
             logprobs_mode="processed_logprobs",  # after the temperature, as the trainer computes them
-            enforce_eager=not torch.cuda.is_available(),
+            enforce_eager=self.on_cpu,
+            worker_extension_cls="__main__.CpuWorker" if self.on_cpu else "",
             seed=0,
         )
 
@@ -31,6 +45,8 @@ class _Engine:
             number = next(self.numbers)  # vLLM would serve a known number from its cache
             self.adapter = LoRARequest(f"step-{number}", number, folder)  # the prefix cache goes by this name
         else:
+            if self.on_cpu:
+                self.llm.collective_rpc("forget_expert_kernels")
             self.llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
             self.forget()
 

@@ -18,9 +18,9 @@ from ton_pipeline.hashing import digest
 from ton_pipeline.models import four_bit, token_rows
 from ton_pipeline.models.families import auto_class
 from ton_pipeline.models.feature_cache import FeatureCache
+from ton_pipeline.models.pinned_facts import PROCESSOR_FILES
 from ton_pipeline.models.plain import PlainModel
 from ton_pipeline.models.prompter import Prompter
-from ton_pipeline.models.thinking import PROCESSOR_FILES
 from ton_pipeline.models.vllm_support import vllm_obstacle
 from ton_pipeline.packed.model import PackedModel
 from ton_pipeline.project import Project

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
+from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import seed_of
 from ton_pipeline.models.plain import PlainModel
 from ton_pipeline.models.prompter import Prompter
@@ -25,6 +26,9 @@ from ton_pipeline.packed.sequences import Engine, Request
 from ton_pipeline.training import losses
 from ton_pipeline.training.grpo.groups import Group, GroupRewards, Rollout, Task
 from ton_pipeline.training.weights import shard
+
+MOST_ENGINE_GAP = 1.0
+"""In nats a token. The mean gap estimates the KL divergence between the two, which rounding keeps far below this."""
 
 
 def _unused_reward(**_: Any) -> list[float]:
@@ -114,6 +118,7 @@ class PackedGrpoTrainer(GRPOTrainer):
         token_loss_BC = losses.policy_loss(log_probs_BC, advantage_B, old_BC, bounds)
         if any(rollout.engine_log_probs for rollout in rollouts):
             engine_BC, most = _engine_log_probs(rollouts, old_BC), self.args.vllm_importance_sampling_clip_max
+            _refuse_other_weights((engine_BC - old_BC)[sampled_BC] * min(1, self.temperature))
             token_loss_BC = token_loss_BC * losses.importance_weights(old_BC, engine_BC, most)
         if self.beta:
             kl_BC = losses.kl_penalty(log_probs_BC, inputs.reference_BC)
@@ -156,6 +161,15 @@ class PackedGrpoTrainer(GRPOTrainer):
             next(pending) if keep else scored[0].new_zeros(len(row[1])) for row, keep in zip(rows, needed, strict=True)
         ]
         return pad_sequence(filled, batch_first=True)
+
+
+def _refuse_other_weights(gaps_N: Tensor) -> None:
+    """An engine that has misread the weights samples tokens that the trainer finds far less likely than it does."""
+    if (gap := float(gaps_N.mean())) > MOST_ENGINE_GAP:
+        raise TonError(
+            f"vLLM's log-probabilities are {gap:.1f} above the trainer's on average, so it does not run the model "
+            "that is being trained. Set `grpo.engine: transformers` and `evaluate.engine: transformers`."
+        )
 
 
 def _engine_log_probs(rollouts: list[Rollout], log_probs_BC: Tensor) -> Tensor:
