@@ -11,9 +11,9 @@ from typing import Any, Self
 import dagster as dg
 from dagster._core.executor import child_process_executor
 
-from ton_assets import previews
+from ton_assets.announcements import announce_warehouse
 from ton_assets.forkserver import PRELOADED
-from ton_assets.names import WAREHOUSE, asset_key
+from ton_assets.names import asset_key
 from ton_pipeline import machine
 from ton_pipeline.capacity.preflight import preflight
 from ton_pipeline.errors import TonError
@@ -106,5 +106,4 @@ class _Executor(dg.Executor):
 
     def _publish(self, instance: dg.DagsterInstance) -> None:
         publish(self._plan.project)
-        metadata = previews.warehouse_metadata(self._plan.project)
-        instance.report_runless_asset_event(dg.AssetMaterialization(WAREHOUSE, metadata=metadata))
+        announce_warehouse(self._plan.project, instance)

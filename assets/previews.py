@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import dagster as dg
+import pyarrow as pa
 
 from ton_pipeline.data.examples import image_path
 from ton_pipeline.data.schema import EXAMPLES
@@ -18,6 +20,8 @@ from ton_pipeline.runtime.store.tables import Record
 from ton_pipeline.training.tables import STEPS
 
 SAMPLES = 6
+MOST_ROWS = 200
+"""Of the warehouse's table."""
 
 
 def escape(value: object) -> str:
@@ -42,9 +46,12 @@ def metadata(project: Project, node: Node, artifact: Artifact) -> dict[str, Any]
 def warehouse_metadata(project: Project) -> dict[str, Any]:
     from ton_pipeline.results.warehouse.query import query  # DuckDB's threads must not be forked
 
-    columns = 'experiment, arm, seed, "checkpoint", split, mode, n, accuracy, skip_rate, mean_tokens'
-    stats = query(project, f"SELECT {columns} FROM skip_stats LIMIT 200")
-    table = _table(stats.columns, [list(map(escape, row)) for row in stats.rows])
+    rows = query(project, Path(__file__).with_name("skip_stats.sql").read_text(encoding="utf-8")).records()
+    columns = [name for name in rows[0] if any(row[name] is not None for row in rows)] if rows else []
+    cells = [[escape(row[name]) for name in columns] for row in rows[:MOST_ROWS]]
+    table = _table(columns, cells) if rows else "No experiment has current scores."
+    if len(rows) > MOST_ROWS:
+        table += f'\n\nThese are {MOST_ROWS} of {len(rows):,} rows. `ton sql "from skip_stats"` gives them all.'
     return {"skip_stats": dg.MetadataValue.md(table), "file": dg.MetadataValue.path(project.warehouse)}
 
 
@@ -53,13 +60,12 @@ def _table(columns: list[str], rows: list[list[str]]) -> str:
 
 
 def _samples(project: Project, node: Node, artifact: Artifact, preview: Preview) -> str:
-    """Rows spread over the whole output, each beside its example."""
+    """Some rows of the output, each beside its example."""
     outputs, columns = Outputs(project), preview.columns
     examples = outputs.find(node.lineage()[0])
     holder = outputs.find(node.parents[preview.parent]) if preview.parent else artifact
     assert examples and holder
-    table = preview.table.open(holder).read()
-    records = table.take(sorted({i * (len(table) - 1) // (SAMPLES - 1) for i in range(SAMPLES)})).to_pylist()
+    records = _sample(preview.table.open(holder).read())
     wanted = {record["example_id"] for record in records}
     by_id = {row["example_id"]: row for row in EXAMPLES.read(examples) if row["example_id"] in wanted}
     rows = []
@@ -69,6 +75,22 @@ def _samples(project: Project, node: Node, artifact: Artifact, preview: Preview)
         pictures = (f"![]({thumbnail(image_path(project, image), 112)})" for image in example["images"][:1])
         rows.append(["".join(pictures), *map(escape, texts)])
     return _table(["image", "question", "answer", *columns], rows)
+
+
+def _sample(table: pa.Table) -> list[Record]:
+    """Of an evaluation, most are the last checkpoint's own choices, from its shortest completion to its longest."""
+    if not {"checkpoint", "mode", "completion_tokens"} <= set(table.column_names):
+        return _spread(table, SAMPLES)
+    import pyarrow.compute as pc
+
+    is_own = (pc.field("checkpoint") == table["checkpoint"][-1]) & (pc.field("mode") == "auto")
+    own = _spread(table.filter(is_own).sort_by("completion_tokens"), SAMPLES - 2)
+    return [*own, *_spread(table.filter(~is_own), SAMPLES - len(own))]
+
+
+def _spread(table: pa.Table, count: int) -> list[Record]:
+    places = {index * (len(table) - 1) // (count - 1) for index in range(count)}
+    return list(table.take(sorted(places)).to_pylist()) if len(table) else []
 
 
 def _curves(steps: list[Record], names: Sequence[str]) -> str:

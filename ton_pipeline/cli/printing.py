@@ -41,7 +41,8 @@ def _padded(text: str, width: int, right: bool) -> str:
 def print_out_of_date(project: Project) -> None:
     with contextlib.suppress(TonError):  # the first training can be queried before there is a warehouse
         for experiment, reason in query(project, "FROM out_of_date").rows:
-            note = f"Note: {experiment} is out of date: {reason.rstrip('.')}. `history.NAME` has every stored result."
+            stop = "" if reason.endswith((".", "?")) else "."
+            note = f"Note: {experiment} is out of date: {reason}{stop} `history.NAME` has every stored result."
             print(printable(note), file=sys.stderr)
 
 

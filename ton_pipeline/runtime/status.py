@@ -13,7 +13,7 @@ from ton_pipeline.runtime.plan import Node
 _HASHES = {
     "data_files": "the data files changed",
     "model_files": "the model's files changed",
-    "version": "the stage's code changed",
+    "version": "the stage's code changed ({stage})",
 }
 
 
@@ -32,15 +32,22 @@ def status_of(node: Node, outputs: Outputs) -> Status:
         return Status(node.asset, "missing", "it has not been run")
     if last.key == outputs.key(node) or not outputs.store.find(node.stage.name, last.key):
         return Status(node.asset, "missing", "its output was deleted or damaged")
-    reasons = [node.absent] if node.absent else changes_since(node, last.parameters, outputs)
+    reasons = _causes(node, last.parameters, last.parents, outputs, set())
+    return Status(node.asset, "stale", "; ".join(dict.fromkeys(reasons)))
+
+
+def _causes(node: Node, parameters: Json, parents: Json, outputs: Outputs, seen: set[Node]) -> list[str]:
+    """How a node differs from a stored output. A parent that differs is followed back to the keys that changed."""
+    seen.add(node)
+    causes = [node.absent] if node.absent else changes_since(node, parameters, outputs)
     for name, parent in node.parents.items():
-        found = outputs.find(parent)
-        if found is None:
-            reasons.append(f"{parent.asset} is not fresh")
-        elif found.content != last.parents.get(name, {}).get("content"):
-            reasons.append(f"{parent.asset} changed")
-    reasons += [f"it no longer starts from {name}" for name in last.parents if name not in node.parents]
-    return Status(node.asset, "stale", "; ".join(reasons))
+        found, then = outputs.find(parent), parents.get(name)
+        if parent in seen or (found and then and found.content == then["content"]):
+            continue
+        earlier = then and outputs.store.find(parent.stage.name, then["key"])
+        its = _causes(parent, earlier.parameters, earlier.parents, outputs, seen) if earlier else []
+        causes += its or ([] if causes else [f"{parent.asset} {'changed' if found else 'is not fresh'}"])
+    return causes + [f"it no longer starts from {name}" for name in parents if name not in node.parents]
 
 
 def is_recorded(node: Node, outputs: Outputs) -> bool:
@@ -52,10 +59,10 @@ def is_recorded(node: Node, outputs: Outputs) -> bool:
 def changes_since(node: Node, parameters: Json, outputs: Outputs) -> list[str]:
     """Each key that differs from stored parameters, with both values."""
     params = outputs.params(node)
-    return list(_changes(params.keyed(parameters), params.keyed()))
+    return list(_changes(params.keyed(parameters), params.keyed(), node.stage.name))
 
 
-def _changes(old: Json, new: Json, prefix: str = "") -> Iterator[str]:
+def _changes(old: Json, new: Json, stage: str, prefix: str = "") -> Iterator[str]:
     for name in dict.fromkeys([*new, *old]):
         before, after, key = old.get(name), new.get(name), prefix + name
         if before == after:
@@ -65,8 +72,8 @@ def _changes(old: Json, new: Json, prefix: str = "") -> Iterator[str]:
                 f"{own} changed" for own, content in (after or {}).items() if (before or {}).get(own) != content
             )
         elif key in _HASHES:
-            yield _HASHES[key]
+            yield _HASHES[key].format(stage=stage)
         elif isinstance(before, dict) and isinstance(after, dict):
-            yield from _changes(before, after, f"{key}.")
+            yield from _changes(before, after, stage, f"{key}.")
         else:
             yield f"{key} {json.dumps(before)} → {json.dumps(after)}"

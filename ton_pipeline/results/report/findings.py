@@ -16,6 +16,14 @@ LEAST_WELL_FORMED = 0.5
 """An arm with a smaller share of well-formed replies gets no verdict."""
 
 
+class NoResultsError(TonError):
+    """An experiment has no current scores. `cause` says so without the remedy, which differs in the UI."""
+
+    def __init__(self, cause: str, file: str) -> None:
+        super().__init__(f"{cause}. `ton run {file}` makes them.")
+        self.cause = cause
+
+
 class NoVerdict(Enum):
     """Why an arm has no verdict."""
 
@@ -171,8 +179,8 @@ def findings(inventory: Inventory, experiment: str, arm: str | None = None) -> F
     own = {result["mode"]: result for result in results if result["is_judged"]}
     if not own:
         reason = inventory.out_of_date.get(experiment)
-        earlier = f": {reason}. Its earlier ones are in `history.skip_stats`" if reason else ""
-        raise TonError(f"`{experiment}` has no current results{earlier}. `ton run {file}` makes them.")
+        earlier = f": {reason.rstrip('.')}. Its earlier ones are in `history.skip_stats`" if reason else ""
+        raise NoResultsError(f"`{experiment}` has no current results{earlier}", file)
     report, scored = plan.reports[experiment], provenances(inventory, experiment)
     awaited = [name for name in dict.fromkeys((arm or report.arm, report.baseline)) if name and name not in scored]
     found = Findings(experiment, file, results, own[judged_mode(own)], scored, awaited)

@@ -19,10 +19,10 @@ def report_status(inventory: Inventory, experiment: str) -> Status:
     asset = f"{experiment}/report"
     if not inventory.plan.project.report(experiment).exists():
         return Status(asset, "missing", "it has not been written")
-    if None in _contents(inventory, experiment).values():
-        return Status(asset, "stale", "some of its inputs are not fresh")
     if reason := _why_out_of_date(inventory, experiment):
         return Status(asset, "stale", reason)
+    if None in _contents(inventory, experiment).values():
+        return Status(asset, "stale", "some of its inputs have not been run")
     return Status(asset, "fresh")
 
 
@@ -44,13 +44,26 @@ def mark_reports(inventory: Inventory) -> None:
 def _marked(page: str, inventory: Inventory, experiment: str) -> str:
     notice = ""
     if reason := _why_out_of_date(inventory, experiment):
-        file = inventory.plan.file_of(experiment)
-        if mentions_a_path(reason):
-            reason = "a file that it was made from has changed or moved"
-        remedy = f" <code>ton run {html.escape(file)}</code> brings it up to date." if file else ""
-        text = f"<strong>This page is out of date:</strong> {html.escape(reason.rstrip('.'))}.{remedy}"
+        text = html.escape(_explained(reason, inventory, experiment), quote=False)
+        text = "<strong>This page is out of date:</strong> " + re.sub("`(.+?)`", r"<code>\1</code>", text)
         notice = f'\n<p id="out-of-date" role="alert" style="{_STYLE}">{text}</p>'
     return _NOTICE.sub(lambda _: f"<body>{notice}", page, count=1)
+
+
+def _explained(reason: str, inventory: Inventory, experiment: str) -> str:
+    """The reason, and what to do about it."""
+    file = inventory.plan.file_of(experiment)
+    if mentions_a_path(reason):
+        reason = "a file that it was made from has changed or moved (`ton status` names it)"
+    reason = reason.strip()
+    reason += "" if reason.endswith((".", "?")) else "."
+    if file is None:
+        return reason
+    if file in inventory.plan.broken:
+        return f"{reason} Mend the experiment's file first: until then nothing can bring this page up to date."
+    if experiment in inventory.unplannable:
+        return f"{reason} Put the data back, or mend its path in the experiment's file."
+    return f"{reason} To bring it up to date, materialize the stale assets in the UI, or use `ton run {file}`."
 
 
 def _why_out_of_date(inventory: Inventory, experiment: str) -> str | None:
