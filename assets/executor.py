@@ -14,13 +14,13 @@ from dagster._core.executor import child_process_executor
 from ton_assets.announcements import announce_warehouse
 from ton_assets.forkserver import PRELOADED
 from ton_assets.names import asset_key
-from ton_pipeline import machine
 from ton_pipeline.capacity.preflight import preflight
 from ton_pipeline.errors import TonError
 from ton_pipeline.results.publishing import publish
 from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.plan import Plan
 from ton_pipeline.runtime.runs import running
+from ton_pipeline.runtime.workers.devices import side_by_side
 from ton_pipeline.stages.baseline import refuse_a_wrong_baseline
 
 PINNED = "TON_PINNED_RUN"
@@ -54,7 +54,9 @@ def pinned(plan: Plan, refused: dict[str, str]) -> Iterator[Run]:
 def executor_of(plan: Plan, *, is_pinned: bool) -> dg.ExecutorDefinition:
     @dg.executor(name="multiprocess")
     def executor(context: dg.InitExecutorContext) -> dg.Executor:
-        together = max(1, len(machine.gpus()))
+        selected = context.job.get_definition().asset_layer.executable_asset_keys
+        nodes = [node for node in plan.all_nodes() if node.uses_model and asset_key(node) in selected]
+        together = side_by_side(node.placement.execution for node in nodes)
         # Dagster waits this long for each step in turn. Its own 20 ms take time from a CPU that is training.
         child_process_executor.TICK = 0.5 / together
         config = {

@@ -8,7 +8,7 @@ import dagster as dg
 
 from ton_assets import steps
 from ton_assets.executor import Run, executor_of
-from ton_assets.names import WAREHOUSE, asset_key, identifier, identifiers, report_key, step_names
+from ton_assets.names import WAREHOUSE, asset_key, identifier, identifiers, is_result, report_key, step_names
 from ton_assets.notes import STALE_PAGE, STALE_TAG, States, sentence
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest
@@ -71,11 +71,11 @@ def _stage_asset(run: Run | None, node: Node, name: str, states: States, priorit
 
 
 def _warehouse_asset(plan: Plan, states: States) -> dg.AssetsDefinition:
-    """Dagster would call it unsynced for as long as it depended on scores that have never been made."""
+    """Dagster would call it unsynced for as long as it depended on results that have never been made."""
 
     @dg.asset(
         key=WAREHOUSE,
-        deps=[asset_key(node) for node in _scores(plan.all_nodes()) if node.asset not in states.unscored],
+        deps=[asset_key(node) for node in plan.all_nodes() if is_result(node) and node.asset not in states.no_results],
         description="`warehouse.duckdb`, for `ton sql` or any DuckDB client. Every run brings it up to date.",
         group_name="results",
         kinds={"duckdb"},
@@ -88,16 +88,16 @@ def _warehouse_asset(plan: Plan, states: States) -> dg.AssetsDefinition:
 
 
 def _report_asset(plan: Plan, experiment: str, name: str, states: States) -> dg.AssetsDefinition:
-    scores = _scores(plan.nodes_of(experiment))
+    results = [node for node in plan.nodes_of(experiment) if is_result(node)]
     address = os.environ.get(REPORTS) and f"{os.environ[REPORTS]}/{experiment}.html"
     link = f" [Open the report]({address})." if address else ""
     about = f"One HTML page with the verdict, the arms, the curves, the dial and examples.{link}"
     spec = dg.AssetSpec(
         report_key(experiment),
-        deps=[asset_key(node) for node in scores],
+        deps=[asset_key(node) for node in results],
         **_described(f"{experiment}/report", about, states),
         group_name=identifier(experiment),
-        code_version=digest([(node.code_version, plan.reports[experiment].model_dump()) for node in scores])[:12],
+        code_version=digest([(node.code_version, plan.reports[experiment].model_dump()) for node in results])[:12],
         metadata={"report": dg.MetadataValue.url(address)} if address else {},
     )
 
@@ -113,10 +113,6 @@ def _report_asset(plan: Plan, experiment: str, name: str, states: States) -> dg.
                 raise TonError(f"{error.cause}. Materialize its scores first, with all that they need.") from None
 
     return report
-
-
-def _scores(nodes: list[Node]) -> list[Node]:
-    return [node for node in nodes if node.stage.name == "scores"]
 
 
 def _broken_specs(broken: dict[str, str]) -> Iterator[dg.AssetSpec]:

@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from ton_assets.executor import Run, pinned
 from ton_assets.graph import build_definitions
-from ton_assets.names import asset_key, report_key, step_names
+from ton_assets.names import asset_key, is_result, report_key, step_names
 from ton_pipeline.errors import TonError, advice_for
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.job import Event
@@ -68,7 +68,7 @@ def _job(run: Run) -> ReconstructableJob:
 
 def launch(plan: Plan, nodes: list[Node], observer: Observer) -> None:
     """Raises with a line for each asset that failed. The assets that do not need it have still run."""
-    reports = {node.experiment for node in nodes if node.stage.name == "scores"} & plan.reports.keys()
+    reports = {node.experiment for node in nodes if is_result(node)} & plan.reports.keys()
     names = step_names(plan)
     assets, done = {step: asset for asset, step in names.items()}, threading.Event()
     # Dagster's own capture of standard output would take the progress bars with it.

@@ -14,6 +14,11 @@ def asset_key(node: Node) -> dg.AssetKey:
     return dg.AssetKey(node.asset.split("/"))
 
 
+def is_result(node: Node) -> bool:
+    """Whether the warehouse and the report are drawn as made from it."""
+    return node.stage.name in ("scores", "alternatives")
+
+
 def report_key(experiment: str) -> dg.AssetKey:
     return dg.AssetKey([experiment, "report"])
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Self
 
+from ton_assets.names import is_result
 from ton_pipeline.results.report.freshness import report_status
 from ton_pipeline.runtime.inventory import Inventory
 from ton_pipeline.runtime.ledger import last_run
@@ -22,16 +23,16 @@ class States:
     """The sentence that leads an asset's description, where it has one."""
     to_rerun: set[str] = field(default_factory=set)
     """The assets that have run and are not up to date, and all that those need."""
-    unscored: set[str] = field(default_factory=set)
-    """The assets of the stage `scores` that have never run."""
+    no_results: set[str] = field(default_factory=set)
+    """The assets that the warehouse would be made from, and that have never run."""
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
         states, inventory = cls(), Inventory(plan)
         for node in plan.all_nodes():
             status, has_run = status_of(node, inventory.outputs), bool(last_run(plan.project, node.asset))
-            if node.stage.name == "scores" and not has_run:
-                states.unscored.add(node.asset)
+            if is_result(node) and not has_run:
+                states.no_results.add(node.asset)
             if status.state == "fresh" and not is_recorded(node, inventory.outputs):
                 states.notes[node.asset] = "Stored already: materializing it is free."
             elif status.state != "fresh" and has_run:

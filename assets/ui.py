@@ -69,7 +69,7 @@ def serve(project: Project, port: int) -> None:
             _follow(project, instance, server, f"http://{HOST}:{port}")
             raise TonError(f"Dagster stopped. Its log is {log}.")
         except KeyboardInterrupt:
-            _say_which_runs_end(instance, started)
+            _end_runs(instance, started)
         finally:
             server.terminate()
             server.wait()
@@ -107,8 +107,8 @@ def _follow(project: Project, instance: dg.DagsterInstance, server: subprocess.P
         time.sleep(min(30, max(POLL_SECONDS, 5 * seconds)))  # a large dataset is checked less often
 
 
-def _say_which_runs_end(instance: dg.DagsterInstance, started: datetime) -> None:
-    """The runs that were launched from the UI end with it. Those of `ton run` go on."""
+def _end_runs(instance: dg.DagsterInstance, started: datetime) -> None:
+    """Cancels the runs that were launched from the UI, and says which. Those of `ton run` go on."""
     under_way = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED]
     for run in instance.get_runs(dg.RunsFilter(statuses=under_way, created_after=started)):
         if TAG not in run.tags:
@@ -118,6 +118,8 @@ def _say_which_runs_end(instance: dg.DagsterInstance, started: datetime) -> None
                 "resumes the rest, training from its last checkpoint.",
                 flush=True,
             )
+            with contextlib.suppress(dg.DagsterError):  # a terminal's Ctrl-C has reached the run's server too
+                instance.run_launcher.terminate(run.run_id)
 
 
 def _pin_baselines(project: Project) -> None:

@@ -32,8 +32,9 @@ LATEST = """query($key: AssetKeyInput!) {
         metadataEntries { label ... on MarkdownMetadataEntry { mdStr } ... on FloatMetadataEntry { floatValue } }
     } } }"""
 LOG = """query($id: ID!) { logsForRun(runId: $id, limit: 1000) {
-    ... on EventConnection { events { ... on MessageEvent { message } ... on ExecutionStepFailureEvent { error { message } } } }
-} }"""
+    ... on EventConnection { events {
+        ... on MessageEvent { message } ... on ExecutionStepFailureEvent { error { message } }
+    } } } }"""
 # Once GRPO has sampled, this notes the process, and holds the step for as long as the file `hold` exists.
 HOLDING = """
 import os, pathlib, time
@@ -238,7 +239,7 @@ def test_notes_go_during_a_run_a_cancelled_one_resumes_and_ctrl_c_names_the_run_
 @pytest.mark.parametrize(
     "keys",
     [
-        pytest.param({}, id="embedded"),
+        pytest.param({}, id="embedded", marks=pytest.mark.ci),
         pytest.param({"execution": {"devices": 2}}, id="ranks"),
         pytest.param(
             {"vllm": {"python": VLLM, "gpu_memory": 0.3}, "evaluate": {"engine": "transformers", "max_tokens": 8}},

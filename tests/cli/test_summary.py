@@ -4,13 +4,15 @@ import pytest
 
 from tests.helpers import plan, write_experiment
 from ton_pipeline.cli import summary
+from ton_pipeline.results.report.coverage import Coverage
 from ton_pipeline.results.report.findings import Findings
 from ton_pipeline.results.report.provenance import Provenance
 from ton_pipeline.runtime.inventory import Inventory
 
 BASELINE = {"arm": "always-think", "mode": "auto", "accuracy": 0.95, "mean_tokens": 50, "format_rate": 1}
 BASELINE |= {"split": "test", "baseline_arm": "always-think", "is_baseline": True, "is_judged": False}
-OWN = BASELINE | {"arm": "routed", "n": 200, "accuracy": 0.94, "mean_tokens": 20, "skip_rate": 0.7, "margin": 0.05}
+BASELINE |= {"n": 200, "golds": 200, "agreement": 1, "stop_rate": 0, "measure": "accuracy"}
+OWN = BASELINE | {"arm": "routed", "accuracy": 0.94, "mean_tokens": 20, "skip_rate": 0.7, "margin": 0.05}
 OWN |= {"difference": -0.01, "difference_low": -0.03, "difference_high": 0.01, "verdict": "pass", "n_needed": None}
 OWN |= {"seeds": 1, "is_baseline": False, "is_judged": True}
 TRAINED = {"sft": {}, "grpo": {}}
@@ -35,7 +37,7 @@ def lines(project, monkeypatch):
         judged = OWN | own
         forced = OWN | {"mode": "think", "difference": thinking, "difference_high": thinking + 0.02}
         provenances = {"routed": made(stages), "always-think": made(baseline)}
-        found = Findings("exp-a", "exp", [judged, forced, dict(BASELINE)], judged, provenances, [])
+        found = Findings("exp-a", "exp", [judged, forced, dict(BASELINE)], judged, provenances, [], Coverage(200))
         monkeypatch.setattr(summary, "findings", lambda *_: found)
         return summary.summary(Inventory(plan(project)), "exp-a")
 
@@ -54,6 +56,7 @@ def test_a_pass_gives_both_sides_and_the_export(lines):
         "Ship it: it keeps its accuracy on 60% fewer output tokens.",
         "Next, export the model: ton export exp-a exported --arm routed",
     ]
+    assert "rules out a loss of 1 point." in lines(margin=0.01)[-3]
     assert "(the model as it was, untouched)" in lines(baseline={})[3]
 
 

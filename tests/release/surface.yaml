@@ -77,8 +77,11 @@ keys:
     name config revision
 tables:
   arm_stats: experiment arm checkpoint split mode seeds n accuracy skip_rate mean_thought_tokens mean_tokens
-    mean_total_tokens latency_p50 latency_p95
+    mean_total_tokens latency_p50 latency_p95 latency_mean timed golds agreement stop_rate format_rate
+  arms: experiment arm max_loss
   artifacts: experiment arm seed stage asset key folder parameters parents engine libraries seconds created
+  baseline_predictions: experiment seed example_id baseline_completion baseline_answer baseline_correct baseline_tokens
+    baseline_skipped baseline_truncated baseline_elicited
   baseline_stats: experiment arm split accuracy mean_tokens
   choices: experiment arm seed example_id p_skip
   dial: experiment arm seed checkpoint split threshold skip_rate accuracy mean_tokens
@@ -87,9 +90,13 @@ tables:
     difficulty objects
   experiments: experiment margin token_budget arm baseline
   final_predictions: experiment arm seed checkpoint split mode example_id completion format_ok correct correct_paper
-    correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip predicted_answer stopped elicited
+    correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip predicted_answer stopped
+    elicited agrees
   gains: experiment arm seed example_id think_completion think_reward think_correct think_tokens
     skip_completion skip_reward skip_correct skip_tokens
+  held_out_predictions: experiment arm seed checkpoint split mode example_id completion format_ok correct correct_paper
+    correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip predicted_answer stopped
+    elicited agrees
   image_copies: experiment image_hash train_image_hash
   latencies: experiment arm seed checkpoint split mode example_id seconds
   leaks: experiment arm seed checkpoint split mode example_id completion
@@ -106,23 +113,27 @@ tables:
     published_length tokens_per_task grpo_minutes
   pass_rates: experiment arm example_id pass_rate
   predictions: experiment arm seed checkpoint split mode example_id completion format_ok correct correct_paper
-    correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip predicted_answer stopped elicited
+    correct_type skipped truncated prompt_tokens completion_tokens thought_tokens p_skip predicted_answer stopped
+    elicited agrees
   rejects: experiment arm seed stage source_row reason
   rollouts: experiment arm seed step example_id mode completion reward skipped correct format_ok truncated
     completion_tokens
   routing_stats: experiment arm checkpoint split seeds n both_right only_think only_skip neither skip_rate accuracy
     think_accuracy skip_accuracy random_accuracy oracle_gap leak_rate lift lift_low lift_high skipped_right
     skipped_wrong_anyway skipped_lost saved_right saved_wrong_anyway saved_lost saved_by_length
+  seen_in_training: experiment example_id matched_by
   skip_stats: experiment arm seed checkpoint split mode n accuracy skip_rate mean_tokens format_rate accuracy_paper
-    truncated_rate mean_p_skip accuracy_low accuracy_high
-  slice_stats: experiment arm checkpoint split mode column_name value n skip_rate accuracy mean_tokens
+    truncated_rate mean_p_skip accuracy_low accuracy_high golds agreement stop_rate
+  slice_stats: experiment arm checkpoint split mode column_name value n skip_rate accuracy mean_tokens agreement
+    stop_rate
   split_overlap: experiment split image_hash n
   thoughts: experiment arm example_id thought origin
   thresholds: experiment arm seed checkpoint split threshold met n skip_rate accuracy mean_tokens
   training_steps: experiment arm seed stage step loss reward kl skip_rate mean_tokens accuracy format_rate
     truncated_rate flat_group_rate seconds
+  turns: experiment example_id position role text images
   validation_steps: experiment arm seed stage step n utility accuracy skip_rate mean_tokens format_rate kept
   verdicts: experiment split arm mode baseline_arm baseline_mode n accuracy baseline_accuracy difference difference_low
-    difference_high margin verdict n_needed is_headline
+    difference_high margin verdict n_needed is_headline measure agreement left_out
 recipes: clevr-comparison clevr-cpu clevr-routing own-data paper-aitz paper-clevr paper-geoqa paper-gsm8k paper-table2
   paper-table3 quickstart routing smoke sums tabmwp word-problems

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from ton_pipeline.results.report.advice import advice
+from ton_pipeline.results.report.coverage import counted
 from ton_pipeline.results.report.findings import Findings, findings
 from ton_pipeline.results.report.provenance import kept_steps
 from ton_pipeline.runtime.inventory import Inventory
@@ -22,7 +23,7 @@ VERDICTS = {
 def summary(inventory: Inventory, experiment: str) -> list[str]:
     found = findings(inventory, experiment)
     own, baseline = found.judged, found.baseline
-    lines = [f"{experiment}, on {own['n']} {found.split} examples:", _result(own), *_budgets(inventory, found)]
+    lines = [f"{experiment}, on {own['n']} {found.split} examples:", _result(found), *_budgets(inventory, found)]
     if own["seeds"] == 1:
         lines += [f"  {line}" for line in kept_steps(found.provenance.stages)]
     step = advice(found)
@@ -31,24 +32,28 @@ def summary(inventory: Inventory, experiment: str) -> list[str]:
         return [*lines, found.why_no_verdict, last]
     return [
         *lines,
-        f"  The baseline, {baseline['arm']} ({found.baseline_description}), is right on {baseline['accuracy']:.1%} "
-        f"with {baseline['mean_tokens']:.1f} output tokens.",
+        f"  The baseline, {baseline['arm']} ({found.baseline_description}), {_figures(found, baseline)}.",
         f"That is {abs(found.saving):.0%} {'fewer' if found.saving >= 0 else 'more'} output tokens, and a difference "
-        f"in accuracy of {100 * own['difference']:+.1f} points "
+        f"in {found.measure} of {100 * own['difference']:+.1f} points "
         f"(95% interval {100 * own['difference_low']:+.1f} to {100 * own['difference_high']:+.1f}).",
         *found.caveats,
-        f"Verdict: {own['verdict']}. {VERDICTS[own['verdict']]} a loss of {100 * own['margin']:g} points.",
+        f"Verdict: {own['verdict']}. {VERDICTS[own['verdict']]} a loss of {counted(100 * own['margin'], 'point')}.",
         f"{step.headline}.",
         last,
     ]
 
 
-def _result(own: Record) -> str:
+def _result(found: Findings) -> str:
+    own = found.judged
     skips = f", and skips the thought on {own['skip_rate']:.0%}" if own["mode"] == "auto" else ""
-    return (
-        f"  {own['arm']}{FORCED.get(own['mode'], '')} is right on {own['accuracy']:.1%} "
-        f"with {own['mean_tokens']:.1f} output tokens{skips}."
-    )
+    stops = f" It ends the thought early on {own['stop_rate']:.0%}." if own["stop_rate"] else ""
+    return f"  {own['arm']}{FORCED.get(own['mode'], '')} {_figures(found, own)}{skips}.{stops}"
+
+
+def _figures(found: Findings, result: Record) -> str:
+    tokens = f"{result['mean_tokens']:.1f} output tokens"
+    is_marked = result["golds"] or (result["agreement"] is not None and not result["is_baseline"])
+    return f"{found.standing(result)} with {tokens}" if is_marked else f"writes {tokens}"
 
 
 def _budgets(inventory: Inventory, found: Findings) -> list[str]:

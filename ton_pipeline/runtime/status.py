@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from ton_pipeline.runtime.ledger import last_run
+from ton_pipeline.runtime.ledger import LastRun, last_run
 from ton_pipeline.runtime.outputs import Outputs
 from ton_pipeline.runtime.params import Json
 from ton_pipeline.runtime.plan import Node
+from ton_pipeline.runtime.store.artifacts import Artifact
 
 _HASHES = {
     "data_files": "the data files changed",
@@ -44,10 +45,16 @@ def _causes(node: Node, parameters: Json, parents: Json, outputs: Outputs, seen:
         found, then = outputs.find(parent), parents.get(name)
         if parent in seen or (found and then and found.content == then["content"]):
             continue
-        earlier = then and outputs.store.find(parent.stage.name, then["key"])
+        earlier = _earlier_output(parent, then, outputs) if then else None
         its = _causes(parent, earlier.parameters, earlier.parents, outputs, seen) if earlier else []
         causes += its or ([] if causes else [f"{parent.asset} {'changed' if found else 'is not fresh'}"])
     return causes + [f"it no longer starts from {name}" for name in parents if name not in node.parents]
+
+
+def _earlier_output(parent: Node, then: Json, outputs: Outputs) -> LastRun | Artifact | None:
+    """Parents with the same content share a child, which names only one. So the parent's own last run comes first."""
+    last = last_run(outputs.project, parent.asset)
+    return last if last and last.content == then["content"] else outputs.store.find(parent.stage.name, then["key"])
 
 
 def is_recorded(node: Node, outputs: Outputs) -> bool:

@@ -1,7 +1,6 @@
 """The report in each of its variants. The completions are scripted, and all from the scores onwards is real."""
 
 import html
-import itertools
 import re
 import shutil
 
@@ -9,27 +8,16 @@ import pytest
 import yaml
 
 from tests.helpers import not_fresh, plan, run, save_pictures, sql, write_csv, write_experiment
-from ton_pipeline.answers.completion import SKIP, write_completion
+from tests.results.scripted import ARMS, replies, script, set_report_keys, text_of
 from ton_pipeline.cli.export import export_arm, show_report
 from ton_pipeline.cli.summary import summary
-from ton_pipeline.data.examples import held_out, read_examples
 from ton_pipeline.errors import TonError
 from ton_pipeline.project import Project
 from ton_pipeline.results.report import mistakes
 from ton_pipeline.results.report.freshness import report_status
 from ton_pipeline.runtime.inventory import Inventory
-from ton_pipeline.stages.predictions import COMPLETIONS, PredictionsStage
 
 TEST, VALIDATION = 120, 20
-ARMS = {"ton": {}, "told": {"prompt": {"system": "Think."}, "evaluate": {"modes": ["auto"]}}}
-
-
-def replies(wrong=lambda n, mode: False, skips=lambda n: n % 2, thought="It is a long thought."):
-    def reply(n, mode):
-        skipped = mode == "skip" or (mode == "auto" and skips(n))
-        return write_completion(SKIP if skipped else thought, "0" if wrong(n, "skip" if skipped else "think") else "1")
-
-    return reply
 
 
 @pytest.fixture
@@ -40,23 +28,7 @@ def report(project, tiny, monkeypatch):
     """
 
     def of(reply, baseline=None, untrained=None, **keys):
-        def predict(self, job):
-            settings, is_judged = job.params.evaluate, "/ton/" in job.asset
-            examples = held_out(read_examples(project, job.inputs["dataset"]), settings.splits)
-            records = []
-            for checkpoint, example, mode in itertools.product(settings.checkpoints, examples, settings.modes):
-                n = int(re.search(r"\d+", example.question)[0])
-                own = untrained if untrained and checkpoint == "base" else reply
-                text = own(n, mode) if is_judged else (baseline or reply)(n, "think")
-                records.append(
-                    {"checkpoint": checkpoint, "split": example.split, "mode": mode, "example_id": example.example_id}
-                    | {"completion": text, "truncated": False, "p_skip": n / 200, "frame": [1, 1]}
-                    | {"prompt_tokens": 50, "completion_tokens": len(text), "thought_tokens": 0}
-                )
-            COMPLETIONS.write(job.out, records)
-            return {}
-
-        monkeypatch.setattr(PredictionsStage, "run", predict)
+        script(monkeypatch, reply, baseline, untrained)
         save_pictures(project.root / "data", TEST + VALIDATION + 2)
         splits = ["test"] * TEST + ["validation"] * VALIDATION + ["train"] * 2
         rows = [
@@ -77,23 +49,13 @@ def report(project, tiny, monkeypatch):
     return of
 
 
-def set_report_keys(project, **keys):
-    content = yaml.safe_load(project.experiments()["exp"].read_text())
-    write_experiment(project, content | {"report": content.get("report", {}) | keys})
-
-
-def text_of(project):
-    body = project.report("exp").read_text().partition("<body>")[2]
-    return " ".join(
-        html.unescape(re.sub(r"</?(?:code|strong)>|(<[^>]+>)", lambda tag: " " * bool(tag[1]), body)).split()
-    )
-
-
 def test_a_pass_says_to_ship_what_it_saves_and_what_to_doubt(report, project):
     text = report(replies(lambda n, mode: mode == "skip" and n % 2 == 0))
-    first = text.partition("What each stage added")[0]
+    first = text.partition("How it was made")[0]
     assert "Ship it: it keeps its accuracy on 18% fewer output tokens." in first
-    assert "With the prompt 9% fewer 94.5 against 104.0" in first and "ton export exp exported --arm ton" in first
+    assert (
+        "Tokens with the prompt 9% fewer 94.5 against 104.0" in first and "ton export exp exported --arm ton" in first
+    )
     assert "smolvlm was tested as it is, with no training, on 120 test examples of data/t.csv" in first
     assert "The baseline is another arm, called told." in first and "120 examples are few" in first
     assert "made no mistake" in text and "Never thinking" not in text
@@ -171,9 +133,22 @@ def test_the_saving_is_split_by_cause_and_the_headline_is_marked(report, project
     assert sql(project, headlines) == [(split, "ton", "auto", "told", "auto") for split in ("test", "validation")]
 
 
-def test_a_malformed_baseline_is_said_to_be_easy_to_beat(report):
+def test_a_malformed_baseline_gives_no_verdict(report):
     text = report(replies(), baseline=lambda n, mode: "<think>" + "Well. " * 20)
-    assert "Only 0% of the baseline's replies are well-formed, which makes it easy to beat." in text
+    assert "Do not ship it yet: the baseline's replies are malformed." in text and "fewer" not in text
+
+
+def test_a_pass_that_comes_from_the_cap_on_the_baseline_is_no_reason_to_ship(report):
+    def baseline(n, mode):
+        return {"completion": "<think>" + "Well. " * 20, "truncated": True} if n < 40 else replies()(n, mode)
+
+    text = report(replies(lambda n, mode: 40 <= n < 50), baseline=baseline)
+    assert "exp: pass Do not ship it yet: it passes only because the baseline is cut off." in text
+    assert "cut off 0 of its replies and 40 of the baseline's." in text
+    assert (
+        "Where the baseline finished, it is right on 87.5% against 100.0%, and writes 44.5 output tokens against 54.0."
+        in text
+    )
 
 
 def test_malformed_replies_bring_no_claim(report, project):
@@ -184,22 +159,25 @@ def test_malformed_replies_bring_no_claim(report, project):
     assert "its replies are malformed" in text
 
 
-def test_the_dial_says_where_its_threshold_misses_on_the_test_split(report, project):
+def test_a_threshold_that_loses_on_the_test_split_is_no_default(report, project):
+    """On validation a skip is always right, and on the test split never."""
     text = report(replies(lambda n, mode: mode == "skip" and n < TEST))
-    assert "That misses the margin: it is 99.2 points below the baseline." in text
-    assert "ton predict exported table.csv --out answers.csv --mode dial" in text
+    assert sql(project, "from thresholds") == [] and "The export has no default threshold" in text
+    assert "Its own choice 50.0% 50.0% 44.5" in text and "Threshold 0.448 75.0% +25.0 25.0% 49.2" in text
+    assert "ton predict exported table.csv --out answers-0.448.csv --mode dial --threshold 0.448" in text
+    assert text.count("ton export exp exported --arm ton") == 1
     set_report_keys(project, token_budget=20)
     show_report(project, "exp")
-    assert re.search("because none was within your budget.*That is over the budget", text_of(project))
+    assert "No threshold is within your budget of 20 tokens" in text_of(project)
 
 
 def test_several_seeds_and_each_stages_gain(report):
     untrained, sft = replies(lambda n, mode: n < TEST / 2), {"steps": 1, "batch_size": 2}
-    text = report(replies(), untrained=untrained, seeds=[0, 1], sft=sft, arms=None, report={})
+    text = report(replies(), untrained=untrained, seeds=[3, 1], sft=sft, arms=None, report={})
     assert "The baseline is the same model trained always to think, called always-think." in text
     assert "was trained on 2 examples of data/t.csv" in text and "means of 2 seeds" in text
     assert "The base model 50.0% 50.0%" in text and "After fine-tuning 100.0% +50.0 50.0%" in text
-    assert "For seed 1, the validation examples" in text
+    assert "for seed 3, which the export takes" in text
 
 
 def test_an_arm_that_learns_its_thoughts_first_shares_them_with_its_baseline(report, project):
@@ -207,7 +185,7 @@ def test_an_arm_that_learns_its_thoughts_first_shares_them_with_its_baseline(rep
     text = report(replies(), **keys, evaluate={"max_tokens": 24})
     assert re.search("The base model 100.*After fine-tuning 100.*After the choice 100", text)
     assert "Every example kept its reasoning. Learning to skip. In 1 more steps" in text and "blanked in 50%" in text
-    assert "The choice. 8 examples" in text and "within 1 point of thinking on every question" in text
+    assert "The choice. 8 examples" in text and "within 1 point of thinking in full" in text
     assert sql(project, "select count(*), count(distinct key) from artifacts where stage = 'sft'") == [(2, 1)]
     assert sql(project, "select distinct checkpoint from final_predictions where arm = 'ton'") == [("choice",)]
     fitted = "select split, count(*) from mode_outcomes where held_out_p_skip <> p_skip group by all"
@@ -215,7 +193,7 @@ def test_an_arm_that_learns_its_thoughts_first_shares_them_with_its_baseline(rep
 
     export_arm(project, "exp", project.root / "out", None, None)
     card = (project.root / "out/README.md").read_text()
-    assert "the checkpoint `choice`" in card and "| skip_sft |" in card and '{"choice.max_loss": 0.01}' in card
+    assert "the checkpoint `choice`" in card and '{"choice.max_loss": 0.01}' in card
     assert "The baseline, always-think, is the same model trained always to think" in card
 
 
@@ -236,8 +214,8 @@ def test_a_real_runs_page_shows_text_as_text_and_needs_no_other_file(exported, t
     run(project)
     show_report(project, "exp")
     page = project.report("exp").read_text()
-    assert "95% interval" in page and "It was trained once" in page and "Median wait" in page
-    assert "This run did not evaluate base and sft" in page
+    assert "baseline&#39;s replies are malformed" in page and "It was made once" in page and "Points gained" not in page
+    assert "To compare the model after each stage" in page and "Each step of GRPO" in page
     assert "&lt;script&gt;alert(1)" in page and "&lt;b&gt;" in page
     assert "<script" not in page and "<b>" not in page
     assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
@@ -247,4 +225,4 @@ def test_a_real_runs_page_shows_text_as_text_and_needs_no_other_file(exported, t
     set_report_keys(project, margin=0.9)
     assert (report_status(Inventory(plan(project)), "exp").state, not_fresh(project)) == ("stale", set())
     show_report(project, "exp")
-    assert "rules out a loss of 90 points" in project.report("exp").read_text()
+    assert report_status(Inventory(plan(project)), "exp").state == "fresh"

@@ -25,18 +25,14 @@ def test_the_current_part_of_history_is_the_main_schema(project, finished):
     assert len(sql(project, "from history.rollouts")) == 2 * len(sql(project, "from rollouts")) > 0
 
 
-def test_a_users_column_may_be_named_like_any_of_ours(project, finished):
-    every = "select distinct column_name from duckdb_columns() where database_name = 'warehouse'"
-    read = {"question", "answer", "thought", "split", "images", "kind", "model"}
-    names = sorted(({name for (name,) in sql(project, every)} | {"e", "o", "r", "example"}) - read - {"_key"})
+def test_a_users_column_that_is_named_like_one_of_historys_gets_a_prefix(project, finished):
+    names = ["id", "ancestor", "created", "is_current", "seed", "mode"]
     rows = [(f"{i}.png", "How many?", 7, "test", *[f"v{i % 2}"] * len(names)) for i in range(4)]
     write_csv(project.root / "data/t.csv", [("image", "question", "answer", "split", *names), *rows])
     write_experiment(project, finished | {"sft": None, "grpo": None, "evaluate": {"max_tokens": 8, "timed": 0}})
     run(project)
     show_report(project, "exp")
-    assert {"id", "ancestor", "created", "seed", "mode"} < set(names) and "By id" in page(project)
-    for schema, view in sql(project, "select schema_name, view_name from duckdb_views() where not internal"):
-        sql(project, f"from {schema}.{view} limit 1")
+    assert "By id" in page(project)
     own = "select distinct id, source_created, source_is_current from history.examples where is_current order by all"
     assert sql(project, own) == [("v0",) * 3, ("v1",) * 3]
 

@@ -27,14 +27,15 @@ FROM examples
 """
 
 
-def warehouse(rows=ROWS, margin=0.05, budget=None, splits=("validation", "test"), per_image=2, baseline=None):
+def warehouse(rows=ROWS, max_loss=0.01, budget=None, splits=("validation", "test"), per_image=2, baseline=None):
     """A thought takes 50 tokens and a skip 10. The model skips above a half.
 
     `baseline` is how many of the examples a baseline gets right, with 60 tokens each.
     """
     db = empty_tables()
     db.execute("ALTER TABLE examples ADD mode TEXT; ALTER TABLE examples ADD value TEXT")  # a user's own columns
-    db.execute("INSERT INTO experiments VALUES ('e', ?, ?, 'a', ?)", [margin, budget, baseline and "b"])
+    db.execute("INSERT INTO experiments VALUES ('e', 0.5, ?, 'a', ?)", [budget, baseline and "b"])
+    db.execute("INSERT INTO arms VALUES ('e', 'a', ?)", [max_loss])
     db.execute(
         "CREATE TEMP TABLE given AS SELECT unnest(?) p, unnest(?) t, unnest(?) s, unnest(?) i",
         [*map(list, zip(*rows, strict=True)), list(range(len(rows)))],
@@ -43,7 +44,7 @@ def warehouse(rows=ROWS, margin=0.05, budget=None, splits=("validation", "test")
         db.execute(FILL.format(split=split, per_image=per_image))
     if baseline:
         db.execute(BASELINE, [baseline])
-    run_scripts(db, "costs", "baseline", "routing", "dial")
+    run_scripts(db, "held_out", "costs", "baseline", "routing", "dial")
     return db
 
 
@@ -80,35 +81,50 @@ def test_the_dial_runs_from_the_forced_skip_to_the_forced_thought():
 
 
 @pytest.mark.parametrize(
-    ("margin", "budget", "chosen"),
+    ("max_loss", "budget", "chosen"),
     [
-        (0.05, None, (0.25, True, 6 / 8, 20)),
-        (0.125, None, (0.15, True, 5 / 8, 15)),
-        (0.05, 40, (0.35, True, 7 / 8, 25)),
-        (0.05, 5, (0, False, 4 / 8, 10)),
+        (0.01, None, (0.35, True, 7 / 8, 25)),
+        (0.125, None, (0.25, True, 6 / 8, 20)),
+        (0.01, 20, (0.25, True, 6 / 8, 20)),
+        (0.01, 5, (0, False, 4 / 8, 10)),
     ],
 )
-def test_the_threshold(margin, budget, chosen):
-    db = warehouse(margin=margin, budget=budget)
+def test_the_threshold_is_held_to_the_models_own_choice_where_that_is_better_than_the_baseline(
+    max_loss, budget, chosen
+):
+    db = warehouse(max_loss=max_loss, budget=budget, baseline=5)
     assert on_test(db, "threshold, met, accuracy, mean_tokens", "thresholds") == [pytest.approx(chosen)]
 
 
-@pytest.mark.parametrize(
-    ("baseline", "chosen"),
-    [(7, (0.35, True, 7 / 8, 25)), (5, (0.15, True, 5 / 8, 15)), (8, (0.35, False, 7 / 8, 25))],
-)
-def test_the_threshold_is_held_to_the_baseline_and_is_the_most_accurate_where_none_reaches_it(baseline, chosen):
-    db = warehouse(baseline=baseline)
-    assert on_test(db, "threshold, met, accuracy, mean_tokens", "thresholds") == [pytest.approx(chosen)]
+def test_there_is_no_threshold_where_none_reaches_a_better_baseline_or_saves_tokens():
+    assert on_test(warehouse(baseline=8), "*", "thresholds") == []
+    assert on_test(warehouse([row for row in ROWS if row[0] != 0.4]), "*", "thresholds") == []
+
+
+def test_there_is_none_where_it_loses_more_on_the_test_split_or_an_example_has_no_gold():
+    db = warehouse()
+    db.execute("UPDATE predictions SET correct = false WHERE example_id = 'test4' AND mode = 'skip'")
+    assert db.execute("FROM thresholds").fetchall() == []
+    db = warehouse()
+    db.execute("UPDATE predictions SET correct = NULL WHERE example_id = 'validation7'")
+    assert db.execute("FROM thresholds").fetchall() == []
+    assert db.execute("SELECT accuracy FROM dial WHERE split = 'validation' AND threshold = 1").fetchall() == [(5 / 7,)]
+
+
+def test_a_95th_percentile_takes_twenty_requests():
+    db = warehouse()
+    for count, p95 in ((19, None), (1, 2)):
+        db.execute("INSERT INTO latencies SELECT 'e', 'a', 0, 'grpo', 'test', 'auto', '', 2 FROM range(?)", [count])
+        assert on_test(db, "latency_mean, latency_p95", "(FROM arm_stats WHERE timed > 0)") == [(2, p95)]
 
 
 def test_rows_that_the_choice_was_fitted_on_go_by_their_cross_validated_p_skip():
     """Held out, the choice would have skipped the three rows that need a thought first."""
     db = warehouse()
     db.execute("INSERT INTO choices SELECT 'e', 'a', 0, 'validation' || i, 1 - p FROM given")
-    assert on_test(db, "threshold, skip_rate", "thresholds") == [(1, 0)]
+    assert on_test(db, "threshold, skip_rate", "thresholds") == []
     db.execute("UPDATE predictions SET checkpoint = 'sft'")  # the model before the edit
-    assert on_test(db, "threshold, skip_rate", "thresholds") == [(0.25, 6 / 8)]
+    assert on_test(db, "threshold, skip_rate", "thresholds") == [(0.35, 5 / 8)]
 
 
 def test_the_parts_of_the_saving_add_up_to_the_saving_against_the_baseline():

@@ -66,7 +66,7 @@ def db():
     with empty_tables() as db:
         for column in ("domain", "episode", "episode_step", "episode_length"):
             db.execute(f"alter table examples add {column} text")
-        run_scripts(db, "views", "navigation", "paper")
+        run_scripts(db, "held_out", "views", "navigation", "paper")
         yield db
 
 
@@ -80,8 +80,8 @@ def add(db, rows, experiment="e", arm="ton"):
             [experiment, index, group, group, step, length],
         )
         db.execute(
-            "insert into predictions "
-            "values (?, ?, 0, 'grpo', 'test', 'auto', ?, '', true, ?, true, true, true, false, 9, 10, 0, 1, '')",
+            "insert into predictions by name select ? experiment, ? arm, ? example_id, ? correct, 0 seed, "
+            "'grpo' as checkpoint, 'test' split, 'auto' as mode, true correct_type, true skipped, 10 completion_tokens",
             [experiment, arm, index, correct],
         )
 

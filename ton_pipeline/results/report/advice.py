@@ -33,21 +33,31 @@ class Advice:
 
 def advice(found: Findings) -> Advice:
     own, made = found.judged, found.provenance
+    kept = "accuracy" if found.measure == "accuracy" else "answers"
     if found.no_verdict is NoVerdict.AWAITED:
         return Advice("It is too early to say", f"run {' and '.join(found.awaited)}", found.command)
     if found.no_verdict:
         headline, step = _without_a_verdict(found)
     elif own["verdict"] == "fail":
-        headline = "Do not ship it: it loses too much accuracy"
+        fault = "loses too much accuracy" if found.measure == "accuracy" else "changes too many answers"
+        headline = f"Do not ship it: it {fault}"
         step = _to_keep_its_thoughts(found) if found.thoughts_fall_short else _for_objective(made, TO_THINK_MORE)
     elif own["verdict"] == "inconclusive":
         headline = "Do not ship it yet: the test cannot tell"
         enough = f" (about {own['n_needed']:,} would settle it)" if own["n_needed"] else ""
         step = f"add {found.split} examples{enough}"
+    elif found.passes_by_the_cap:
+        headline, step = (
+            "Do not ship it yet: it passes only because the baseline is cut off",
+            "raise `evaluate.max_tokens`",
+        )
+    elif found.cuts_unchecked:
+        headline = "Do not ship it yet: it cuts thoughts where no answer can be checked"
+        step = "add more prompts that have no short answer, from which it learns to keep those thoughts whole"
     elif found.saving < LEAST_SAVING:
-        headline, step = "It keeps its accuracy, but saves no tokens", _for_objective(made, TO_THINK_LESS)
+        headline, step = f"It keeps its {kept}, but saves no tokens", _for_objective(made, TO_THINK_LESS)
     else:
-        headline = f"Ship it: it keeps its accuracy on {found.saving:.0%} fewer output tokens"
+        headline = f"Ship it: it keeps its {kept} on {found.saving:.0%} fewer output tokens"
         return Advice(headline, "export the model", found.export_command)
     return Advice(headline, f"{step}, then", found.command)
 
@@ -58,9 +68,15 @@ def _without_a_verdict(found: Findings) -> tuple[str, str]:
         step = "train with `sft`, or for longer, and see that `evaluate.max_tokens` fits a whole reply"
         return "Do not ship it: its replies are malformed", step
     if found.no_verdict is NoVerdict.NOT_HELD_OUT:
-        return "It has not been tested on new examples", "give it a test split, and list that in `evaluate.splits`"
+        step = "give it a test split of examples that training does not have, and list that in `evaluate.splits`"
+        return "It has not been tested on new examples", step
+    if found.no_verdict is NoVerdict.BASELINE_MALFORMED:
+        step = "see that `evaluate.max_tokens` fits the baseline's whole reply, and that it is trained for long enough"
+        return "Do not ship it yet: the baseline's replies are malformed", step
     if found.no_verdict is NoVerdict.BASELINE_NOT_EVALUATED:
         step = f"list `auto` in the baseline's `evaluate.modes`, and `{found.split}` in its `evaluate.splits`"
+    elif found.no_verdict is NoVerdict.NO_ANSWERS:
+        step = f"add {found.split} examples that have a gold or a short answer"
     elif found.provenance.learned_to_skip:
         step = "leave `report.baseline` out, or name another arm there"
     else:

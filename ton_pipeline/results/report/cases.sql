@@ -3,8 +3,8 @@ WITH sorted AS (
         WHEN correct AND skipped THEN 'good skip'
         WHEN correct AND NOT skip_correct THEN 'good thought'
     END AS sort
-    FROM mode_outcomes WHERE experiment = $experiment AND arm = $arm AND split = $split AND "checkpoint" = $checkpoint
-    QUALIFY seed = min(seed) OVER ()
+    FROM mode_outcomes
+    WHERE experiment = $experiment AND arm = $arm AND seed = $seed AND split = $split AND "checkpoint" = $checkpoint
 ), written AS (
     SELECT experiment, arm, seed, "checkpoint", example_id, map(list(mode), list(completion)) AS completions
     FROM predictions SEMI JOIN sorted USING (experiment, arm, seed, "checkpoint", example_id) GROUP BY ALL

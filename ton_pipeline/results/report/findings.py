@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ton_pipeline.errors import TonError
 from ton_pipeline.project import Project
+from ton_pipeline.results.report.coverage import Coverage, counted
 from ton_pipeline.results.report.provenance import Provenance, provenances
 from ton_pipeline.results.warehouse.query import query
 from ton_pipeline.results.warehouse.verdicts import judged_mode
@@ -13,7 +14,7 @@ from ton_pipeline.runtime.inventory import Inventory
 from ton_pipeline.runtime.store.tables import Record
 
 LEAST_WELL_FORMED = 0.5
-"""An arm with a smaller share of well-formed replies gets no verdict."""
+"""There is no verdict if the arm or its baseline has a smaller share of well-formed replies."""
 
 
 class NoResultsError(TonError):
@@ -33,6 +34,8 @@ class NoVerdict(Enum):
     IS_BASELINE = auto()
     NOT_HELD_OUT = auto()
     BASELINE_NOT_EVALUATED = auto()
+    BASELINE_MALFORMED = auto()
+    NO_ANSWERS = auto()
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Findings:
     provenances: dict[str, Provenance]
     awaited: list[str]
     """The judged arm and the baseline, as far as they have no results yet."""
+    coverage: Coverage
 
     @property
     def arm(self) -> str:
@@ -59,6 +63,27 @@ class Findings:
     @property
     def provenance(self) -> Provenance:
         return self.provenances[self.arm]
+
+    @property
+    def seed(self) -> int:
+        """The arm's first, which an export takes."""
+        return int(self.provenance.seed or 0)
+
+    @property
+    def measure(self) -> str:
+        """What the verdict stands on: `accuracy`, or `agreement` with the baseline where the golds are too few."""
+        return str(self.judged["measure"] or ("accuracy" if self.judged["golds"] else "agreement"))
+
+    def standing(self, result: Record) -> str:
+        """How well one of `results` did, as the rest of a sentence that names it."""
+        if result["golds"] == result["n"]:
+            return f"is right on {result['accuracy']:.1%}"
+        parts = []
+        if result["agreement"] is not None and not result["is_baseline"]:
+            parts.append(f"agrees with the baseline on {result['agreement']:.1%} of the short answers")
+        if result["golds"]:
+            parts.append(f"is right on {result['accuracy']:.1%} of the {result['golds']:,} with a gold")
+        return " and ".join(parts) or "has no gold to be scored by"
 
     @property
     def command(self) -> list[str]:
@@ -76,6 +101,8 @@ class Findings:
     @property
     def is_held_out(self) -> bool:
         """Training sees the split `train`. The choice is fitted on `validation`, and on `train` if nothing else is."""
+        if self.coverage.seen == self.coverage.examples:
+            return False
         if "choice" in self.provenance.stages:
             return self.split not in ("train", "validation")
         return not (self.split == "train" and self.provenance.is_trained)
@@ -92,9 +119,11 @@ class Findings:
             return NoVerdict.IS_BASELINE
         if not self.is_held_out:
             return NoVerdict.NOT_HELD_OUT
-        if not any(result["is_baseline"] for result in self.results):
+        if not (baseline := next((result for result in self.results if result["is_baseline"]), None)):
             return NoVerdict.BASELINE_NOT_EVALUATED
-        return None
+        if _is_malformed(baseline):
+            return NoVerdict.BASELINE_MALFORMED
+        return None if self.judged["measure"] else NoVerdict.NO_ANSWERS
 
     @property
     def why_no_verdict(self) -> str:
@@ -105,9 +134,12 @@ class Findings:
             "answer. The lengths of such replies say nothing about skipping",
             NoVerdict.NO_BASELINE: "there is no baseline: `report.baseline` is false, or would be this same model",
             NoVerdict.IS_BASELINE: "this arm is the baseline",
-            NoVerdict.NOT_HELD_OUT: f"it was evaluated only on the {self.split} examples, which it was fitted on",
+            NoVerdict.NOT_HELD_OUT: f"it was evaluated only on {self.split} examples which it was fitted on",
             NoVerdict.BASELINE_NOT_EVALUATED: f"the baseline, {self.judged['baseline_arm']}, was not evaluated in the "
             f"mode `auto` on the {self.split} examples",
+            NoVerdict.BASELINE_MALFORMED: "most of the baseline's replies are malformed or cut off, and anything would "
+            "beat those",
+            NoVerdict.NO_ANSWERS: "no example has a gold, and the baseline gave no short answer to agree with",
         }
         return f"There is no verdict, because {causes[self.no_verdict]}."
 
@@ -143,20 +175,35 @@ class Findings:
         return bool(thinking["difference"] < -thinking["margin"] or thinking["difference_high"] < 0)
 
     @property
+    def passes_by_the_cap(self) -> bool:
+        """It loses more than the margin on the examples where the baseline was allowed to finish."""
+        difference = self.coverage.uncapped_difference
+        if self.measure != "accuracy" or not self.coverage.baseline_capped or difference is None:
+            return False
+        return bool(difference < -self.judged["margin"])
+
+    @property
+    def cuts_unchecked(self) -> bool:
+        """It cuts the thought on more than the margin's share of the prompts on which no answer can be compared."""
+        return bool(self.coverage.cut_unchecked > self.judged["margin"] * self.coverage.no_short_answer)
+
+    @property
     def caveats(self) -> list[str]:
         """Sentences that belong beside the verdict."""
         caveats = []
+        if self.measure == "agreement":
+            golds = self.judged["golds"]
+            cause = f"{counted(golds, 'gold')} would be too few" if golds else "there are no golds"
+            caveats.append(
+                f"The verdict stands on agreement with the baseline and not on accuracy, because {cause}. "
+                "Every changed answer counts as a loss."
+            )
         if self.thoughts_fall_short and (thinking := self.forced_to_think):
             caveats.append(
                 f"Even forced to think, {self.arm} is {-100 * thinking['difference']:.1f} points short of the "
                 "baseline. That loss comes from its training, and skipping less will not win it back."
             )
-        if self.baseline and _is_malformed(self.baseline):
-            caveats.append(
-                f"Only {self.baseline['format_rate']:.0%} of the baseline's replies are well-formed, which makes it "
-                "easy to beat. See that `evaluate.max_tokens` fits its whole reply."
-            )
-        return caveats
+        return caveats + self.coverage.sentences(self.arm)
 
     @property
     def passing_without_thought(self) -> list[Record]:
@@ -183,7 +230,10 @@ def findings(inventory: Inventory, experiment: str, arm: str | None = None) -> F
         raise NoResultsError(f"`{experiment}` has no current results{earlier}", file)
     report, scored = plan.reports[experiment], provenances(inventory, experiment)
     awaited = [name for name in dict.fromkeys((arm or report.arm, report.baseline)) if name and name not in scored]
-    found = Findings(experiment, file, results, own[judged_mode(own)], scored, awaited)
+    judged = own[judged_mode(own)]
+    scope = {name: judged[name] for name in ("experiment", "arm", "split", "checkpoint", "mode")}
+    (counts,) = query_file(plan.project, "coverage", **scope)
+    found = Findings(experiment, file, results, judged, scored, awaited, Coverage(**counts))
     if found.no_verdict:
         for result in results:
             result["verdict"] = None

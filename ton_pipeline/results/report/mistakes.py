@@ -39,5 +39,7 @@ def mistakes(
 
 
 def _other_mode(row: Record) -> str:
+    if row["correct"] is None:
+        return "There is no gold"
     right = [word for word, hit in (("Thinking", row["think_correct"]), ("Skipping", row["skip_correct"])) if hit]
     return f"{right[0]} was right" if right else "None was right"

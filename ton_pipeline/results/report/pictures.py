@@ -17,18 +17,20 @@ def thumbnail(file: Path, side: int) -> str:
     return _address(picture, "jpeg")
 
 
-def chart(lines: Mapping[str, Points], x: str, y: str, marks: Mapping[str, Points] | None = None) -> str:
+def chart(
+    lines: Mapping[str, Points], x: str, y: str, marks: Mapping[str, Points] | None = None, *, wide: bool = False
+) -> str:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    figure = Figure(figsize=(3.6, 2.8), layout="constrained")
+    figure = Figure(figsize=(6, 3.8) if wide else (3.6, 2.8), layout="constrained")
     axes = figure.add_subplot(xlabel=x, ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)
     if all(isinstance(at, int) for points in lines.values() for at, _ in points):
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     for name, points in lines.items():
         axes.plot(*zip(*points, strict=True), label=name, linewidth=1.2, marker="." if len(points) < 10 else "")
-    for (name, points), marker in zip((marks or {}).items(), "oXs", strict=False):
+    for (name, points), marker in zip((marks or {}).items(), "oXs^Dv*", strict=False):
         axes.plot(*zip(*points, strict=True), marker, label=name, color="black", markersize=5)
     if len(lines) + len(marks or {}) > 1:
         figure.legend(loc="outside upper center", ncols=3, fontsize=8, frameon=False, columnspacing=1)

@@ -17,6 +17,7 @@ class Provenance:
     """The outputs that the scores of the arm's first seed were made from, by stage."""
     parameters: dict[str, Any]
     """Those of all the stages, merged. Where two stages have a key, as `corpus` and `skip_sft` do, the later wins."""
+    seed: int | None = None
 
     @property
     def model(self) -> str:
@@ -34,6 +35,10 @@ class Provenance:
     @property
     def is_trained(self) -> bool:
         return "sft" in self.stages or "grpo" in self.stages
+
+    @property
+    def stops_early(self) -> bool:
+        return "choice" in self.stages and bool(self.stages["choice"].parameters["choice"].get("stop"))
 
     @property
     def dropout(self) -> float:
@@ -62,7 +67,7 @@ def provenances(inventory: Inventory, experiment: str) -> dict[str, Provenance]:
     for entry in inventory.entries:
         if entry.latest and entry.owner and entry.owner.experiment == experiment and SCORES in entry.stage.tables:
             stages = {each.stage: each for each in entry.lineage}
-            found.setdefault(str(entry.owner.arm), Provenance(stages, entry.parameters))
+            found.setdefault(str(entry.owner.arm), Provenance(stages, entry.parameters, entry.owner.seed))
     return found
 
 

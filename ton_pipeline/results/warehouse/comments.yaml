@@ -5,6 +5,9 @@ tables:
   experiments: Each experiment's report settings.
   out_of_date: Experiments with results that are no longer current. The schema history has those results.
   verdicts: Whether an arm and mode is as accurate as another within the margin, at their last checkpoints.
+  arms: Each scored arm's largest loss, which its default threshold is held to.
+  held_out_predictions: The predictions that the figures count, which are those on examples that training did not see.
+  baseline_predictions: The baseline's reply to each example, for each seed of the experiment.
   final_predictions: The predictions of each arm's last checkpoint.
   arm_stats: Accuracy and cost of each arm's last checkpoint, averaged over seeds.
   baseline_stats: Accuracy and tokens of each experiment's baseline, averaged over seeds.
@@ -13,7 +16,7 @@ tables:
   leaks: Completions that reason after a blank think block.
   slice_stats: Skip rate and accuracy by each of the source's own columns, averaged over seeds.
   dial: Accuracy against tokens, for every threshold on p_skip.
-  thresholds: The threshold chosen on validation, and what it gives on each split.
+  thresholds: The export's default threshold, if one qualifies, and what it gives on each split.
   split_overlap: Images of a held-out split that are also in train, as they are or as copies.
   navigation_steps: The predictions on AITZ, with each step's place in its episode.
   navigation_stats: The AITZ metrics of each checkpoint, split, mode and domain.
@@ -58,7 +61,7 @@ columns:
   kl: The KL estimate against the model that GRPO started from. NULL where beta is 0.
   skip_rate: The share of skips, from 0 to 1.
   mean_tokens: The mean of completion tokens, the end token included.
-  accuracy: The share of strictly correct answers.
+  accuracy: The share of strictly correct answers, among the examples with a gold.
   accuracy_low: The lower end of the accuracy's 95% interval, allowing for questions that share a group.
   accuracy_high: The upper end of that interval.
   accuracy_paper: The share of answers that the paper's scorer accepts.
@@ -118,16 +121,20 @@ columns:
   mean_thought_tokens: The mean of thought tokens.
   mean_total_tokens: The mean of prompt and completion tokens together.
   latency_p50: The median seconds of a request made alone.
-  latency_p95: Their 95th percentile.
+  latency_p95: Their 95th percentile. NULL for fewer than 20 requests.
+  latency_mean: Their mean.
+  timed: The number of requests that were timed.
   seeds: The number of training seeds that the row averages.
   margin: The loss of accuracy that the experiment accepts.
-  token_budget: The mean completion tokens that the threshold may spend. NULL where it follows the margin.
+  token_budget: The mean completion tokens that the threshold may spend. NULL where it follows max_loss.
   experiments.arm: The arm that the report judges.
   baseline: The arm that it is judged against. NULL where there is no baseline.
   baseline_arm: The arm compared with.
   baseline_mode: Its mode.
   baseline_accuracy: Its accuracy.
-  difference: Accuracy less the baseline's.
+  difference: The measure less the baseline's.
+  measure: What the verdict stands on. It is accuracy, or agreement where the golds are too few.
+  left_out: The split's examples that training also saw, and that the verdict does not count.
   difference_low: The lower end of the difference's 95% interval, resampled by group. It does not cover other seeds.
   difference_high: The upper end of that interval.
   verdict: pass where the whole interval is within the margin or better, fail where it is all beyond, else inconclusive.
@@ -161,4 +168,18 @@ columns:
   column_name: One of the source's own columns, or kind.
   value: Its value, as text.
   threshold: Skip where p_skip is above this. 0 always skips, and 1 always thinks.
-  met: The threshold met its budget or margin on validation.
+  met: False where no threshold was within the token budget on validation. The export then has no default.
+  max_loss: The arm's choice.max_loss, or that key's default.
+  golds: The number of examples that have a gold.
+  predictions.agrees: The answer equals the baseline's. NULL where the baseline gave no short answer.
+  final_predictions.agrees: As in predictions.
+  held_out_predictions.agrees: As in predictions.
+  agreement: The share of the baseline's short answers that the model also gives.
+  stop_rate: The share of thoughts that were ended early. A skip is not one.
+  baseline_completion: The baseline's text.
+  baseline_answer: Its answer. NULL where it has no short one, or was cut off.
+  baseline_correct: That answer matches the gold.
+  baseline_tokens: Its completion tokens.
+  baseline_skipped: It skipped its thought.
+  baseline_truncated: It hit the token limit.
+  baseline_elicited: Its answer was read by asking the model.

@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
+from ton_pipeline.choosing.settings import Choice
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.inventory import Entry
 from ton_pipeline.runtime.stage import Stages
@@ -22,9 +23,13 @@ def tables_of(stages: Stages) -> dict[str, Table]:
     return {table.name: table for stage in stages.values() for table in stage.tables if table.name}
 
 
+def script(name: str) -> str:
+    return Path(__file__).with_name(f"{name}.sql").read_text(encoding="utf-8")
+
+
 def run_scripts(db: DuckDBPyConnection, *names: str) -> None:
     for name in names:
-        db.execute(Path(__file__).with_name(f"{name}.sql").read_text(encoding="utf-8"))
+        db.execute(script(name))
 
 
 def holds(entry: Entry, table: Table) -> bool:
@@ -62,6 +67,11 @@ def insert(db: DuckDBPyConnection, table: str, records: Sequence[Record]) -> Non
     if records:
         rows = ", ".join(f"({', '.join(map(literal, record.values()))})" for record in records)
         db.execute(f"INSERT INTO {table} ({', '.join(records[0])}) VALUES {rows}")
+
+
+def max_loss(entry: Entry) -> float:
+    """The `choice.max_loss` that an output was made under, or the key's default."""
+    return float((entry.parameters.get("choice") or {}).get("max_loss", Choice().max_loss))
 
 
 def artifact_row(project: Project, entry: Entry) -> Record:

@@ -5,7 +5,7 @@ SELECT experiment, arm, seed, "checkpoint", split, example_id,
     thinking.correct AS think_correct, thinking.completion_tokens AS think_tokens,
     skipping.correct AS skip_correct, skipping.completion_tokens AS skip_tokens,
     coalesce(if("checkpoint" IN ('grpo', 'choice'), choices.p_skip, NULL), chosen.p_skip) AS held_out_p_skip
-FROM (FROM predictions WHERE mode = 'auto') chosen
+FROM (FROM held_out_predictions WHERE mode = 'auto') chosen
 JOIN (FROM predictions WHERE mode = 'think') thinking USING (experiment, arm, seed, "checkpoint", split, example_id)
 JOIN (FROM predictions WHERE mode = 'skip') skipping USING (experiment, arm, seed, "checkpoint", split, example_id)
 LEFT JOIN choices USING (experiment, arm, seed, example_id);
@@ -30,6 +30,7 @@ WITH outcomes AS (
         avg(skip_correct::INT - think_correct::INT) OVER run AS mean_edge
     FROM mode_outcomes o JOIN example_groups e USING (experiment, example_id)
     LEFT JOIN (FROM leaks WHERE mode = 'auto') l USING (experiment, arm, seed, "checkpoint", split, example_id)
+    WHERE correct IS NOT NULL
     WINDOW run AS (PARTITION BY experiment, arm, seed, "checkpoint", split)
 ), lifted AS (
     SELECT *, correct::INT - think_correct::INT - rate * edge - mean_edge * (skipped::INT - rate) AS influence
@@ -61,7 +62,7 @@ WITH outcomes AS (
 ), skips AS (
     SELECT *, think_tokens - completion_tokens AS saved,
         CASE WHEN NOT skipped THEN 'thought' WHEN correct THEN 'right' WHEN think_correct THEN 'lost'
-            ELSE 'wrong anyway' END AS outcome
+            WHEN NOT think_correct THEN 'wrong anyway' ELSE 'no gold' END AS outcome
     FROM mode_outcomes
 ), savings AS (
     SELECT experiment, s.arm, "checkpoint", split,
@@ -89,5 +90,7 @@ SELECT experiment, arm, "checkpoint", split, mode, column_name, value,
     count(DISTINCT example_id) AS n,
     avg(skipped::INT) AS skip_rate,
     avg(correct::INT) AS accuracy,
-    avg(completion_tokens) AS mean_tokens
-FROM predictions JOIN slices USING (experiment, example_id, split) GROUP BY ALL ORDER BY ALL;
+    avg(completion_tokens) AS mean_tokens,
+    avg(agrees::INT) AS agreement,
+    avg((stopped IS TRUE)::INT) AS stop_rate
+FROM held_out_predictions JOIN slices USING (experiment, example_id, split) GROUP BY ALL ORDER BY ALL;

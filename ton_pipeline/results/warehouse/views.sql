@@ -2,9 +2,10 @@
 -- independent questions that would give the variance seen between groups.
 CREATE VIEW skip_stats AS
 WITH scored AS (
-    SELECT p.*, coalesce(group_id, example_id) AS group_id FROM predictions p LEFT JOIN example_groups USING (experiment, example_id)
+    SELECT p.*, coalesce(group_id, example_id) AS group_id
+    FROM held_out_predictions p LEFT JOIN example_groups USING (experiment, example_id)
 ), by_group AS (
-    SELECT experiment, arm, seed, "checkpoint", split, mode, group_id, count(*) AS asked, count_if(correct) AS hits
+    SELECT experiment, arm, seed, "checkpoint", split, mode, group_id, count(correct) AS asked, count_if(correct) AS hits
     FROM scored GROUP BY ALL
 ), totals AS (
     SELECT experiment, arm, seed, "checkpoint", split, mode,
@@ -15,19 +16,25 @@ WITH scored AS (
         avg(format_ok::INT) AS format_rate,
         avg(correct_paper::INT) AS accuracy_paper,
         avg(truncated::INT) AS truncated_rate,
-        avg(p_skip) AS mean_p_skip
+        avg(p_skip) AS mean_p_skip,
+        count(correct) AS golds,
+        avg(agrees::INT) AS agreement,
+        avg((stopped IS TRUE)::INT) AS stop_rate
     FROM scored GROUP BY ALL
 ), spread AS (
-    SELECT t.*, sum(pow((hits - accuracy * asked) / n, 2)) AS variance, count(*) AS group_count
+    SELECT t.*, sum(pow((hits - accuracy * asked) / golds, 2)) AS variance, count_if(asked > 0) AS group_count
     FROM totals t JOIN by_group USING (experiment, arm, seed, "checkpoint", split, mode) GROUP BY ALL
 ), wilson AS (
     SELECT *, 3.8415 / CASE WHEN accuracy IN (0, 1) THEN group_count
-        ELSE least(n, accuracy * (1 - accuracy) / nullif(variance, 0)) END AS z2_n
+        ELSE least(golds, accuracy * (1 - accuracy) / nullif(variance, 0)) END AS z2_n,
+        (accuracy + z2_n / 2) / (1 + z2_n) AS middle,
+        sqrt(z2_n * (accuracy * (1 - accuracy) + z2_n / 4)) / (1 + z2_n) AS reach
     FROM spread
 )
-SELECT * EXCLUDE (variance, group_count, z2_n),
-    greatest(0, (accuracy + z2_n / 2 - sqrt(z2_n * (accuracy * (1 - accuracy) + z2_n / 4))) / (1 + z2_n)) AS accuracy_low,
-    least(1, (accuracy + z2_n / 2 + sqrt(z2_n * (accuracy * (1 - accuracy) + z2_n / 4))) / (1 + z2_n)) AS accuracy_high
+SELECT * EXCLUDE (golds, agreement, stop_rate, variance, group_count, z2_n, middle, reach),
+    if(golds > 0, greatest(0, middle - reach), NULL) AS accuracy_low,
+    if(golds > 0, least(1, middle + reach), NULL) AS accuracy_high,
+    golds, agreement, stop_rate
 FROM wilson
 ORDER BY experiment, arm, seed, split, checkpoint_order("checkpoint"), mode;
 

@@ -1,26 +1,23 @@
 """Writes a warehouse file."""
 
-from collections.abc import Iterator
-from itertools import groupby, permutations
 from pathlib import Path
 
 import duckdb
-import numpy as np
 import yaml
 from duckdb import DuckDBPyConnection
 
 from ton_pipeline.data.schema import EXAMPLES
+from ton_pipeline.results.warehouse.agreement import add_agreement
+from ton_pipeline.results.warehouse.comparisons import comparisons
 from ton_pipeline.results.warehouse.history import add_history
-from ton_pipeline.results.warehouse.loading import artifact_row, holds, insert, load, run_scripts, tables_of
-from ton_pipeline.results.warehouse.verdicts import judged_mode, verdicts
+from ton_pipeline.results.warehouse.loading import artifact_row, holds, insert, load, max_loss, run_scripts, tables_of
 from ton_pipeline.runtime.experiment.settings import Report
-from ton_pipeline.runtime.inventory import Inventory
+from ton_pipeline.runtime.inventory import Entry, Inventory
 from ton_pipeline.runtime.stage import Stages
 from ton_pipeline.runtime.store.tables import Record, literal
+from ton_pipeline.stages.scores import SCORES
 
 HERE = Path(__file__).parent
-ALL_PAIRS = 40
-"""Up to this many arms and modes, each pair has a verdict. Beyond, the pairs would outgrow the predictions."""
 
 
 def write(file: Path, inventory: Inventory, reports: dict[str, Report]) -> None:
@@ -31,11 +28,13 @@ def write(file: Path, inventory: Inventory, reports: dict[str, Report]) -> None:
         db.execute("BEGIN")
         for name, table in tables_of(plan.stages).items():
             load(db, name, table, table.labels, [(row, entry.artifact) for row, entry in latest if holds(entry, table)])
-        run_scripts(db, "tables", "views", "costs", "baseline", "routing", "dial", "navigation", "paper")
+        run_scripts(db, "tables", "held_out", "views", "costs", "baseline", "routing", "dial", "navigation", "paper")
         insert(db, "artifacts", [row for row, _ in latest])
         insert(db, "experiments", [_experiment_row(name, report) for name, report in reports.items()])
         insert(db, "out_of_date", [{"experiment": e, "stale_reason": why} for e, why in inventory.out_of_date.items()])
-        insert(db, "verdicts", list(_verdicts(db, reports)))
+        insert(db, "arms", _arm_rows([entry for _, entry in latest]))
+        add_agreement(db)
+        insert(db, "verdicts", list(comparisons(db, reports)))
         _comment(db, plan.stages)
         add_history(db, inventory)
         db.execute("COMMIT; CHECKPOINT warehouse")
@@ -45,24 +44,13 @@ def _experiment_row(name: str, report: Report) -> Record:
     return {"experiment": name, **report.model_dump(), "baseline": report.baseline or None}
 
 
-def _verdicts(db: DuckDBPyConnection, reports: dict[str, Report]) -> Iterator[Record]:
-    """Compares the arms and modes of each split in pairs."""
-    rows = db.execute((HERE / "by_group.sql").read_text(encoding="utf-8")).fetchall()
-    for (experiment, split), results in groupby(rows, lambda row: row[:2]):
-        _, _, arms, modes, hits, asked = zip(*results, strict=True)
-        report = reports[experiment]
-        pairs = [
-            (own, other)
-            for own, other in permutations(range(len(arms)), 2)
-            if len(arms) <= ALL_PAIRS or arms[other] in (arms[own], report.arm, report.baseline)
-        ]
-        judged_modes = [mode for arm, mode in zip(arms, modes, strict=True) if arm == report.arm]
-        headline = (report.arm, judged_mode(judged_modes), report.baseline, "auto")
-        found = verdicts(np.array(hits), np.array(asked[0]), report.margin, pairs)
-        for (own, other), verdict in zip(pairs, found, strict=True):
-            names = {"arm": arms[own], "mode": modes[own], "baseline_arm": arms[other], "baseline_mode": modes[other]}
-            is_headline = tuple(names.values()) == headline and arms[own] != arms[other]
-            yield {"experiment": experiment, "split": split, **names, **verdict, "is_headline": is_headline}
+def _arm_rows(entries: list[Entry]) -> list[Record]:
+    losses = {
+        (entry.owner.experiment, entry.owner.arm): max_loss(entry)
+        for entry in entries
+        if entry.owner and SCORES in entry.stage.tables
+    }
+    return [{"experiment": experiment, "arm": arm, "max_loss": loss} for (experiment, arm), loss in losses.items()]
 
 
 def _comment(db: DuckDBPyConnection, stages: Stages) -> None:
