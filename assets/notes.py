@@ -12,7 +12,7 @@ from ton_pipeline.runtime.plan import Plan
 from ton_pipeline.runtime.status import is_recorded, status_of
 
 STALE_TAG = "stale"
-STALE_PAGE = f"/asset-groups/tag%3A%22{STALE_TAG}%22"
+STALE_PAGE = f"/asset-groups~tag%3A%22{STALE_TAG}%22/"
 """The graph of the assets with that tag. "Materialize unsynced" would also start the experiments that never ran."""
 _ACTIVE_IN_MARKDOWN = re.compile(r"[*~<&\\@]|\]\(|(?<!\w)_|://|www\.")
 

@@ -12,13 +12,13 @@ TO_THINK_MORE = {
     "grpo.token_budget": "raise `grpo.token_budget`",
     "grpo.token_price": "lower `grpo.token_price`",
     "grpo.think_price": "lower `grpo.think_price`",
-    "choice.max_loss": "lower `choice.max_loss`, or add validation examples to fit the choice on",
+    "choice.max_loss": "lower `choice.max_loss`, or add examples to fit the choice on",
 }
 TO_THINK_LESS = {
     "grpo.token_budget": "lower `grpo.token_budget`",
     "grpo.token_price": "raise `grpo.token_price`",
     "grpo.think_price": "raise `grpo.think_price`",
-    "choice.max_loss": "raise `choice.max_loss`, or add validation examples to fit the choice on",
+    "choice.max_loss": "raise `choice.max_loss`, or add examples to fit the choice on",
 }
 
 
