@@ -1,6 +1,7 @@
 """Users' own functions, which an experiment names as `file.py:function`."""
 
 import ast
+import contextlib
 import functools
 import importlib.util
 import re
@@ -11,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from ton_pipeline.errors import TonError, suggest
-from ton_pipeline.hashing import file_digest
+from ton_pipeline.hashing import digest, file_digest
 from ton_pipeline.project import Project
 
 
@@ -33,6 +34,27 @@ def plugin_file(project: Project, reference: str) -> Path:
     if name not in functions:
         raise TonError(f"{written} defines no function `{name}`. {suggest(name, functions)}")
     return file
+
+
+def plugin_digest(project: Project, reference: str) -> str:
+    """The hash of the function's file, and of the project's own modules that it imports."""
+    files = [plugin_file(project, reference)]
+    for file in files:  # it grows while it is read
+        files += [each for each in _imported(file, [file.parent, project.root]) if each not in files]
+    return digest(list(map(file_digest, files))) if files[1:] else file_digest(files[0])
+
+
+def _imported(file: Path, folders: list[Path]) -> list[Path]:
+    names = []
+    with contextlib.suppress(SyntaxError):  # importing the file will say so
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                names += [each.name for each in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                names += [node.module or "", *(f"{node.module or ''}.{each.name}" for each in node.names)]
+    paths = [folder.joinpath(*name.split(".")) for name in names if name for folder in folders]
+    modules = (module for path in paths for module in (path.with_suffix(".py"), path / "__init__.py"))
+    return list(dict.fromkeys(module for module in modules if module.is_file()))
 
 
 def load_plugin(project: Project, reference: str) -> Callable[..., Any]:

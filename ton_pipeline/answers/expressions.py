@@ -50,7 +50,9 @@ _SPELLINGS = {
 }
 _THOUSANDS = re.compile(r"(?<![\d.])\d{1,3}(?:,\d{3})+(?!\d)")
 _TOO_LARGE = re.compile(r"\^[{(\- ]*(?:\d{5}|[\d.]+[)} ]*[\^!])|\d{4}[)} ]*!|![)} ]*!")
+"""A tower of powers, a long exponent or a large factorial."""
 _NOT_ONE_EXPRESSION = re.compile(r"[a-z]{4}|\b(?:or|and|not|is|to|the|of)\b|[\d.] +[\d.]|\.\d*\.|\+/?-")
+"""Words, or numbers side by side."""
 _RIVALS = re.compile(r"-?[\d.]+ +\(-?[\d.]+\)|\(-?[\d.]+\) +\(?-?[\d.]+\)?")
 """`5 (1)` offers two answers, and is no product."""
 _RATIONAL = re.compile(r"([-+]?) ?(?:(\d+(?:\.\d+)?)|(\d+) ?/ ?([1-9]\d*)|\\frac\{(\d+)\}\{([1-9]\d*)\})")

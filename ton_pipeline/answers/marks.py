@@ -12,17 +12,24 @@ CORRECTION = re.compile(
     r"|sorry|scratch that|on second thought|correction(?=\W*:)|actually(?=,| it\b)|wait,? no|no,? wait)\b",
     re.IGNORECASE,
 )
+"""Words that admit a mistake in what came before."""
 SENTENCE_END = re.compile(
     r"(?<!\b[A-Z]\.)(?<!\b(?:St|Mr|Ms|Dr|Mt|vs)\.)(?<!\b(?:Mrs|Jan|Feb|Mar|Apr|Aug|Sep|Oct|Nov|Dec)\.)(?<=[.!?])\s+(?=[*($]*[A-Z\d])|(?<=[.!?]\*\*)\s+(?=[A-Z])|(?<=。)"
 )
+"""It is not after an abbreviation, or an option's letter."""
 _MOVING_ON = re.compile(
-    r"\b(?:so|thus|therefore|hence|then|final(?:ly)?|total|but|step|instead|wait|gives|giving|get)\b", re.IGNORECASE
+    r"\b(?:so|thus|therefore|hence|then|final(?:ly)?|total|but|step|instead|wait|no|however|gives|giving|get)\b"
+    r"|\.\s+(?!.*\b(?:answer|other|another|second|also|and)\b)\w+ \w+",
+    re.IGNORECASE,
 )
+"""Words between two marks that make the first a step on the way."""
 _DENIAL = re.compile(r"\b(?:not|instead of|rather than)[\s$\\(\[*]*$", re.IGNORECASE)
 _RIVAL_AFTER = re.compile(
     r"(?:[\s$,.(*]|\\[)\]]|\\text\{)*(?i:or),? (?:(?:maybe|perhaps|possibly|it|is|could|might|be) )*[\s}$*(\\]*"
     r"(-?\d[\d.,/]*\d%?|-?\d%?|[A-J]\b)(?! [a-z]{3,}s\b)"
 )
+"""A number or a letter outside the mark, as in `\\boxed{6} or maybe 7`."""
+_ALSO_POSSIBLE = re.compile(r"\W*(?:\w+ ){0,2}(?:also|equally|too|as well)\b")
 _RIVAL_BEFORE = re.compile(r"\beither (\S+) or [\s$\\(]*$", re.IGNORECASE)
 _TAGGED = re.compile(r"<(answer|action)>((?:(?!<\1>).)*?)</\1>", re.DOTALL)
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*(?:\{|(-?[\w.]*\w))")
@@ -35,6 +42,7 @@ _MARKER = re.compile(
     r"|(?:答案|答え|정답)[*]*(?:[是为為は은][:：]?|[:：])|答[:：]|故选[:：]?|^####(?!#)(?=[^\n]*\Z| *[-$]?[\d.,]+ *$)",
     re.IGNORECASE | re.MULTILINE,
 )
+"""Such as `**Answer:**`, "the correct option is", a heading "Final Answer", and GSM8K's `####`."""
 _DISPLAY = re.compile(r"\\\[.{0,1000}?\\\]|\$\$.{0,1000}?\$\$", re.DOTALL)
 _NEAR = 200
 """Marks that are further apart, in characters, belong to different steps of the working."""
@@ -100,7 +108,7 @@ def _announced(reply: str, read: Callable[[str], str | None]) -> Iterator[Mark]:
             statement = f"{statement.rstrip('.')} or {later[0]}"
         opens_working = len(statement.split()) > 4 and "**" not in statement and len(below.split()) > 25
         if not opens_working and read(statement):
-            yield Mark(found.start(), len(reply) - len(rest) + len(statement), statement.strip())
+            yield Mark(found.start(), len(reply) - len(rest) + len(statement), statement.strip().rstrip("!"))
 
 
 def _joined(reply: str, marks: list[Mark], read: Callable[[str], str | None]) -> Mark:
@@ -108,7 +116,7 @@ def _joined(reply: str, marks: list[Mark], read: Callable[[str], str | None]) ->
     group, rivals = [marks.pop()], False
     for earlier in reversed(marks):
         between = reply[earlier.end : group[0].start]
-        hedged = bool(HEDGE.search(between[-_NEAR // 2 :]))
+        hedged = bool(HEDGE.search(between[-_NEAR // 2 :]) or _ALSO_POSSIBLE.match(reply, group[0].end))
         moved_on = len(between) > _NEAR or _MOVING_ON.search(between) or earlier.end > group[0].start
         if CORRECTION.search(between) or (moved_on and not hedged):
             break

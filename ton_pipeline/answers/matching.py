@@ -13,6 +13,7 @@ _ORDER_MATTERS = re.compile(
 )
 _ARTICLE = re.compile(r"^(?:the |an? (?=\w{3,}$))")
 _FORMULA = re.compile(r"[\\^=<>≤≥√π±²³*]|[+/,] ?[-\w(]|\d_|\b[a-z] ?-|- ?\d*[a-z]\b|\b\d+[a-z]\b")
+"""What shows that a gold of the kind `text` is mathematics, and no code such as `555-1234`."""
 
 
 def matches(kind: str, answer: str, gold: str, question: str) -> bool:

@@ -12,6 +12,7 @@ _DECORATION = (
     (r"\\(?:text|textbf|mathrm|mathbf|mbox|operatorname)\s*\{([^{}]*)\}", r" \1 "),
     (r"\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|\\circ|\\degree", "°"),
     (r"\\%", "%"),
+    (r"&(?= ?=)", ""),
     (r"(?<!\\)\$((?:[^$\\]|\\.)*)\$", r" \1 "),
     (r"\{,\}|,\\!\s*", ","),
     (r"\\left|\\right|\\displaystyle|\\q?quad|(?<!\\)\\[()\[\],;! ]|~|\\(?=\$)", " "),
@@ -117,7 +118,7 @@ def _hundredths(percent: str) -> str:
 def _result(text: str) -> str:
     """The value in `x = 5` or `2 + 3 = 5`. Any other equation stays whole."""
     first, *rest = _EQUALS.split(text)
-    return rest[-1].strip() if rest and (_NAME.fullmatch(first) or has_value(first)) else text
+    return rest[-1].strip() if rest and (_NAME.fullmatch(first) or is_arithmetic(first) or has_value(first)) else text
 
 
 def _split(text: str) -> tuple[str, str]:

@@ -8,19 +8,26 @@ from ton_pipeline.answers.units import NUMBER_WORDS, split_unit
 
 HEDGE = re.compile(
     r"\b(?:or|either|between \S*\d\S* and|maybe|perhaps|possibly|alternatively|otherwise"
-    r"|(?:could|might|may) (?:also )?be)\b|或",
+    r"|(?:could|might|may) (?:also )?be|if\b.{1,80}\bif)\b|或",
     re.IGNORECASE,
 )
 _TERM = r"(?:[^\s\d]{0,12}\d(?:[^\s,;]|,(?=\S))*|\\[a-z]\S*|[-+*/×÷^±π]|(?![aAI])[a-zA-Z](?![^\s.,]))"
 _RUN = re.compile(rf"(?<!\S){_TERM}(?: {_TERM})*(?![^\s,;.])")
+"""Words in a row that are numbers, operators, LaTeX commands or variables: `$1,200`, `1 1/2`, `2 \\sqrt{3} + x`."""
 _IN_WORDS = re.compile(rf"\b(?:{'|'.join(w.replace(' ', '[ -]') for w in reversed(NUMBER_WORDS))})\b(?! of\b)", re.I)
 _NOT_A_QUANTITY = re.compile(r"\d(?:st|nd|rd|th)\b|\d-[a-z]{3}|^[A-Za-z]{2,}-?\d")
+"""`3rd`, `5-day`, `CO2`."""
 _LABEL = re.compile(r"(?:\b(?:angle|step|figure|question|problem)|∠|\\angle) ?$", re.IGNORECASE)
-_IN_BRACKETS = re.compile(r" \((?!or\b)([^()]*)\)(?! ?[-+*/=])")
+"""What makes the next number a name, as in "angle 2"."""
+_IN_BRACKETS = re.compile(r" \((or )?([^()]*)\)(?! ?[-+*/=])")
+"""A remark, unless an operator follows it."""
 _BOUND = re.compile(r"\bthan [^\s\d]?\d|\bor (?:more|less|fewer)\b")
-_STATING = re.compile(r"(?:^|\b(?:is|are|was|be|equals|equal to)(?: also| about| approximately)?|[:=])\s*$")
+_STATING = re.compile(
+    r"(?:^|\b(?:is|are|was|be|equals|equal to|leav(?:es|ing))(?: also| about| approximately)?|[:=])\s*$"
+)
 _TOTAL = re.compile(r"\btotal (?:of )?\s*\S*\d|\d\S*(?: \w+)? (?:in total|in all|altogether|total)\b")
 _SCALE = re.compile(r"dozens?|hundred|trillion|thirds?|quarters?|fifths?|tenths?|hundredths?|squared|cubed")
+"""A word that changes the number before it."""
 
 
 @dataclass(frozen=True)
@@ -57,15 +64,23 @@ def quantity_in(sentence: str, question: str) -> str | None:
 
 
 def _likeliest(quantities: list[Quantity], question: str) -> str | None:
-    """The last result of a calculation. Without one: what the question does not give, a total, and what "is"."""
+    """The last result of a calculation. Without one, a number that is new, asked for, a total or stated."""
     results = [index for index, each in enumerate(quantities) if each.before.rstrip().endswith("=")]
     if results and not any(_STATING.search(each.before) for each in quantities[results[-1] + 1 :]):
         return quantities[results[-1]].text
     given = {each.number for pattern in (_RUN, _IN_WORDS) for each in _quantities(question, pattern)}
     new = [each for each in quantities if each.number not in given] or quantities
+    new = [each for each in new if _is_asked_for(each, question.lower())] or new
     totals = [each for each in new if _TOTAL.search(f"{each.before} {each.text}{each.after}")] or new
     stated = {each.text for each in [each for each in totals if _STATING.search(each.before)] or totals}
     return stated.pop() if len(stated) == 1 else None
+
+
+def _is_asked_for(quantity: Quantity, question: str) -> bool:
+    if counted := re.search(r"\bhow many (?:more )?(\w{3})", question):
+        has_no_noun = not re.match(r" \w", quantity.after) and not quantity.unit
+        return has_no_noun or f" {counted[1]}" in f"{quantity.text}{quantity.after[:20]}".lower()
+    return "how much" in question and quantity.unit in ("$", "€", "£")
 
 
 def _without_working(sentence: str) -> str:
@@ -74,10 +89,15 @@ def _without_working(sentence: str) -> str:
     sentence = re.sub(r"\\[ ,;]|~", " ", sentence)
     sentence = re.sub(r"[\u3000-\u9fff\uff0c\uff1a]", r" \g<0> ", sentence)  # Chinese has no spaces
     sentence = re.sub(r"\(([^()a-z]*,[^()a-z]*)\)", lambda found: found[0].replace(" ", ""), sentence)  # a tuple
-    if re.search(r"\d", shorter := _IN_BRACKETS.sub(lambda found: found[0] if has_value(found[1]) else "", sentence)):
+    if re.search(r"\d", shorter := _IN_BRACKETS.sub(_as_rival, sentence)):
         sentence = shorter
     clauses = re.split(r"((?:,? (?:and|or) |[,;] ))", sentence)
     return " ".join("".join(re.sub(r".*(?:=|≈|\\approx)", " = ", clause) for clause in clauses).split())
+
+
+def _as_rival(remark: re.Match[str]) -> str:
+    is_another = (remark[1] or has_value(remark[2])) and re.search(r"\d", remark.string[: remark.start()])
+    return f" or {remark[2]}" if is_another else ""
 
 
 def _quantities(sentence: str, pattern: re.Pattern[str]) -> list[Quantity]:

@@ -1,18 +1,18 @@
 """The one reader of replies, for `ton score`, the reward and the evaluation.
 
-It first finds the *statement* of the final answer: what the reply marks as such, or else the line that opens it with an
-answer, or else its closing sentence. `statements.readings` then narrows that to the answer.
+It first finds the *statement* of the final answer: what the reply marks as such (`marks`), or else the sentence
+that opens or closes it with an answer (`sentences`). `statements.readings` then narrows that to the answer.
 """
 
+import functools
 import json
 import re
-from collections.abc import Iterator
 
-from ton_pipeline.answers.choices import labelled, options_in
-from ton_pipeline.answers.marks import CORRECTION, SENTENCE_END, last_marked, on_single_lines
-from ton_pipeline.answers.numbers import has_value, is_mathematics
-from ton_pipeline.answers.statements import EMPHASIS, YES_OR_NO, readings, without_emphasis
-from ton_pipeline.answers.text import unwrapped
+from ton_pipeline.answers.choices import options_in
+from ton_pipeline.answers.marks import CORRECTION, last_marked, on_single_lines
+from ton_pipeline.answers.numbers import is_mathematics
+from ton_pipeline.answers.sentences import candidates
+from ton_pipeline.answers.statements import EMPHASIS, YES_OR_NO, readings
 
 NARROWED = ("number", "choice", "text")
 """The kinds whose answer can be picked out of a sentence. `auto` stands for the likeliest of them."""
@@ -20,12 +20,7 @@ MAX_CHARACTERS = 20_000
 """Of a longer reply, only the end is read."""
 _THOUGHT_ENDS = re.compile(r"</(?:think|thinking|seed:think)>|\[/THINK\]|<\|end_of_thought\|>|◁/think▷")
 _THOUGHT_BEGINS = re.compile(r"<(?:think|thinking|seed:think)>|\[THINK\]|<\|begin_of_thought\|>|◁think▷")
-_ASIDE = re.compile(
-    r"\W*(?:let me know|i hope|hope (?:this|that)|feel free|would you|do you|if you|is there anything|note\b|check"
-    r"|verif|to (?:check|verify|confirm)|(?:we|you) can (?:check|verify)|double-check|this (?:matches|confirms|checks)"
-    r"|indeed)|[\W_]*$",
-    re.IGNORECASE,
-)
+_SECOND_LOOK = re.compile(r"\b(?:but|however|wait|re-?(?:check|consider|calculate|do)|again)\b", re.IGNORECASE)
 _ANSWER_KEYS = ("final_answer", "answer", "final", "result", "choice", "label")
 
 
@@ -60,7 +55,8 @@ def statement_of(text: str, kind: str, question: str) -> str | None:
         return _unfenced(reply)
     if kind not in (*NARROWED, "auto"):
         return re.split(r"\n" if kind == "point" else r"\n\s*\n", reply)[-1].strip()
-    return next((each for each in _unmarked(reply, kind, question) if _answer_in(each, kind, question)), None)
+    read = functools.partial(_answer_in, kind=kind, question=question)
+    return next(filter(read, candidates(reply, kind, question, read)), None)
 
 
 def narrowed(statement: str | None, kind: str, question: str) -> str | None:
@@ -96,12 +92,16 @@ def _marked(reply: str, kind: str, question: str) -> str | None:
         return None
     if not (mark := last_marked(reply, lambda statement: _answer_in(statement, kind, question))):
         return None
-    *admitted, corrected = CORRECTION.split(reply[mark.end :])
+    return _correction(reply[mark.end :], kind, question) or mark.statement
+
+
+def _correction(rest: str, kind: str, question: str) -> str | None:
+    """An answer that replaces the marked one: any that follows an admitted mistake, or a marked one after a doubt."""
+    *admitted, corrected = CORRECTION.split(rest)
     if admitted and kind != "text" and re.search(r"\b(?:is|be|are|get)\b|['’]s|[:=]", corrected):
-        return statement_of(corrected.lstrip(",.:;! "), kind, question) or mark.statement
-    if admitted and (later := _marked(corrected, kind, question)):
-        return later
-    return mark.statement
+        return statement_of(corrected.lstrip(",.:;! "), kind, question)
+    is_final = _SECOND_LOOK.search(rest) and re.search(r"(?i)\b(?:final|correct|right) answer", rest)
+    return _marked(corrected, kind, question) if admitted or is_final else None
 
 
 def _from_json(reply: str) -> str | None:
@@ -119,41 +119,3 @@ def _from_json(reply: str) -> str | None:
 
 def _unfenced(reply: str) -> str:
     return re.sub(r"^```(?:\w+\n)?", "", reply).strip("`\n ")
-
-
-def _unmarked(reply: str, kind: str, question: str) -> Iterator[str]:
-    """The sentences that may state the answer, the likeliest first."""
-    lines = [re.sub(r"^(?:#+|[-•>]|\d+\.) +(?=\S)", "", line.strip()) for line in reply.splitlines() if line.strip()]
-    sentences = [each.strip() for line in lines[:1] + lines[1:][-20:] for each in SENTENCE_END.split(line)]
-    sentences = [each for each in sentences if each]
-    said = [each for each in sentences if not _ASIDE.match(each)] or sentences
-    if not said:
-        return
-    if len(said) > 1 and _stands_alone(said[0], kind) and not CORRECTION.search(reply):
-        rivals = [each for each in said[1:] if _stands_alone(each, kind) or re.match(r"(?i)or\b|maybe|perhaps", each)]
-        if not rivals or rivals[-1] == said[-1]:  # otherwise it goes through the options before it decides
-            yield " or ".join(dict.fromkeys(each.rstrip(".") for each in [said[0], *rivals]))
-    if len(said) > 1 and re.match(r"(?i)or\b|maybe|perhaps|it (?:could|might|may) also", said[-1]):
-        yield f"{said[-2].rstrip('.')} or {said[-1]}"
-    stressed = [each for each in said if _stresses_an_answer(each, kind, question)]
-    if len(stressed) == 1 and stressed[0] == said[0] and not CORRECTION.search(reply):
-        yield said[0]
-    yield CORRECTION.split(said[-1])[-1].lstrip(",.:;! ")
-    yield from stressed[-1:]
-    if len(said) == 2:
-        yield said[0]
-
-
-def _stands_alone(sentence: str, kind: str) -> bool:
-    """Whether the sentence is an answer and little else, as `42`, `B. saw` and `Yes, they may` are."""
-    bare = unwrapped(without_emphasis(sentence))
-    if kind in ("text", "auto") and YES_OR_NO.match(sentence):
-        return True
-    return bool(labelled(bare)) if kind == "choice" else has_value(bare)
-
-
-def _stresses_an_answer(sentence: str, kind: str, question: str) -> bool:
-    """Bold text that is no heading."""
-    pieces = (found[2] for found in EMPHASIS.finditer(sentence) if not sentence[found.end() :].startswith(":"))
-    pieces = (piece for piece in pieces if not re.search(r":$|^(?:step|solution|explanation)\b", piece, re.IGNORECASE))
-    return any(_answer_in(piece, kind, question) for piece in pieces)

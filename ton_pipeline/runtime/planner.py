@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 from ton_pipeline import machine
 from ton_pipeline.errors import TonError
-from ton_pipeline.hashing import file_digest
-from ton_pipeline.plugins import is_plugin, plugin_file
+from ton_pipeline.plugins import is_plugin, plugin_digest
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.auto import AutoValues
 from ton_pipeline.runtime.experiment.loading import Experiment, load_experiments
@@ -82,7 +81,7 @@ class Scope:
             if isinstance(called, SharedCode):
                 code[called.name] = str(called.version)
             elif is_plugin(called):
-                code[called] = file_digest(plugin_file(self.project, called))
+                code[called] = plugin_digest(self.project, called)
         return planned.params.model_copy(update={"version": stage.version, "code": code})
 
 
