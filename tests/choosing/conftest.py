@@ -7,7 +7,8 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.helpers import model_source, write_csv
+from tests.choosing import overthinker
+from tests.helpers import made_once, model_source, write_csv
 from ton_pipeline.answers.completion import SKIP, write_completion
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.example import Example
@@ -79,3 +80,8 @@ def swatches(project, undecided):
         }
 
     return experiment
+
+
+@pytest.fixture(scope="session")
+def overthinking(shared, tiny):
+    return made_once(shared / "overthinker", lambda folder: overthinker.teach(folder, tiny("qwen3")))

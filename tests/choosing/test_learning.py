@@ -1,10 +1,16 @@
 """Training changes what a model does on unseen images, in the direction that its objective asks for."""
 
+import csv
+
 import pytest
+import torch
 
 import ton_pipeline
-from tests.helpers import nodes, run, sql, write_experiment
+from tests.helpers import artifact, nodes, run, sql, write_csv, write_experiment
+from ton_pipeline.choosing.skip_neuron import SkipNeuron
+from ton_pipeline.choosing.slot import Slot
 from ton_pipeline.data.examples import image_path
+from ton_pipeline.errors import TonError
 from ton_pipeline.results.publishing import publish
 from ton_pipeline.serving.export import export
 
@@ -118,3 +124,48 @@ def test_where_one_mode_is_better_everywhere_it_is_taken_with_a_warning(project,
     run(project, events=(events := []))
     assert chosen(project, "skip_rate") == chosen(project, "accuracy") == {"ton": 1}
     assert any("will skip everything" in event.text for event in events)
+
+
+def test_an_edit_that_does_not_follow_its_probe_falls_back_to_always_thinking(project, swatches, monkeypatch):
+    write = SkipNeuron.write
+
+    def backwards(self, target_N):
+        write(self, -target_N if (target_N > 0).any() else target_N)
+
+    monkeypatch.setattr(SkipNeuron, "write", backwards)
+    write_experiment(project, swatches(["red", "green"]) | {"grpo": None, "choice": {}})
+    run(project, events=(events := []))
+    assert any("made to think on everything instead" in event.text for event in events)
+    assert (chosen(project, "skip_rate", "choice"), chosen(project, "accuracy", "choice")) == ({"ton": 0}, {"ton": 1})
+    assert artifact(project, "choice").metrics["skip_rate"] == 0
+
+
+def test_an_edit_that_changes_other_tokens_fails(project, swatches, monkeypatch):
+    write = Slot.write
+
+    def leaking(self, gate_H, up_H, down_H):
+        is_an_edit = gate_H.dtype == torch.float64
+        write(self, -gate_H if is_an_edit else gate_H, up_H, down_H)
+
+    monkeypatch.setattr(Slot, "write", leaking)
+    write_experiment(project, swatches(["red", "green"]) | {"grpo": None, "choice": {}})
+    with pytest.raises(TonError, match="no simpler edit holds"):
+        run(project)
+    assert artifact(project, "choice") is None
+
+
+def test_a_model_that_sft_taught_learns_to_stop_as_well_as_to_skip(project, swatches):
+    experiment = swatches(["red", "green"]) | {"grpo": None, "choice": {"stop": True, "max_loss": 0.2}}
+    with (table := project.root / "data/t.csv").open() as file:
+        header, *rows = csv.reader(file)
+    endings = [".", ". So it is.", *[". So it is. And yes."] * 4]  # so that it knows how to close the block after each
+    thoughts = (row[-1].title() + endings[n % 6] for n, row in enumerate(rows))
+    write_csv(table, [[*header, "thought"], *([*row, thought] for row, thought in zip(rows, thoughts, strict=True))])
+    experiment |= {"sft": {"steps": 120, "batch_size": 4, "learning_rate": 0.005}, "skip_sft": {"steps": 12}}
+    write_experiment(project, experiment)
+    run(project)
+    stats = 'select "checkpoint", avg(correct::int), avg(stopped::int), max(thought_tokens) from predictions'
+    found = sql(project, f"{stats} where mode = 'think' and \"checkpoint\" <> 'base' group by 1 order by 1")
+    assert found == [("choice", 1, 1, len("Green.")), ("sft", 1, 0, len("Green. So it is. And yes."))]
+    assert chosen(project, "skip_rate", "choice")["ton"] >= 0.5
+    assert chosen(project, "accuracy", "choice") == {"ton": 1}

@@ -3,7 +3,7 @@ import torch
 
 from tests.helpers import example, model_source
 from ton_pipeline.choosing import activations
-from ton_pipeline.choosing.neuron import Neuron
+from ton_pipeline.choosing.skip_neuron import SkipNeuron
 from ton_pipeline.engines.generate import GenerateEngine
 from ton_pipeline.models.families import auto_class
 from ton_pipeline.packed.sequences import Request
@@ -31,7 +31,7 @@ def test_plain_decoding_follows_what_is_written_whatever_the_last_layer(project,
         activations.at_decision(model, prompts, opening, print).hidden_NH,
     )
     rows = [(prompt, skip) for prompt in prompts]
-    neuron = Neuron(
+    neuron = SkipNeuron(
         last, skip[len(opening)], hidden_NH, activations.elsewhere(model, rows, opening, with_prompts=False)
     )
     for signs in ([1, -1, -1, 1], [-1, 1, 1, -1]):

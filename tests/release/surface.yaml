@@ -30,7 +30,7 @@ python:
   Model.ask: self image question mode? threshold? kind? history? temperature? seed?
   Model.predict: self frame mode? threshold? kind? question? image_root? batch_size? temperature? seed?
 keys:
-  choice: max_loss examples
+  choice: max_loss examples stop alternatives
   corpus: dropout adaptive samples
   evaluate: engine|auto|vllm|server|transformers checkpoints|base|sft|grpo|choice modes|auto|think|skip direct splits
     max_tokens batch_size timed
@@ -127,6 +127,11 @@ tables:
   slice_stats: experiment arm checkpoint split mode column_name value n skip_rate accuracy mean_tokens agreement
     stop_rate
   split_overlap: experiment split image_hash n
+  stop_scores: experiment arm seed example_id paragraph p_stop
+  stops: experiment arm seed example_id split paragraph tokens characters answer agrees correct settled loss
+  tradeoffs: experiment arm seed split method setting estimated n accuracy agreement mean_tokens
+  whole_thoughts: experiment arm seed example_id split fitted completion completion_tokens reply_tokens truncated answer
+    correct
   thoughts: experiment arm example_id thought origin
   thresholds: experiment arm seed checkpoint split threshold met n skip_rate accuracy mean_tokens
   training_steps: experiment arm seed stage step loss reward kl skip_rate mean_tokens accuracy format_rate
@@ -136,4 +141,4 @@ tables:
   verdicts: experiment split arm mode baseline_arm baseline_mode n accuracy baseline_accuracy difference difference_low
     difference_high margin verdict n_needed is_headline measure agreement left_out
 recipes: clevr-comparison clevr-cpu clevr-routing own-data paper-aitz paper-clevr paper-geoqa paper-gsm8k paper-table2
-  paper-table3 quickstart routing smoke sums tabmwp word-problems
+  paper-table3 quickstart routing smoke smollm3-math sums tabmwp thinking-model word-problems

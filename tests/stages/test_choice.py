@@ -89,3 +89,19 @@ def test_after_sft_alone_the_choice_starts_from_the_baselines_own_model(project,
         ("always-think", "sft"),
         ("routed", "choice"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "stages"),
+    [
+        ({"sft": None, "grpo": None, "choice": {}}, "stops choice predictions scores alternatives"),
+        ({"sft": None, "grpo": None, "choice": {"alternatives": False}}, "stops choice predictions scores"),
+        ({"sft": None, "grpo": None, "choice": {"stop": False}}, "gains choice predictions scores"),
+        ({"grpo": None, "choice": {}}, "corpus sft skip_sft gains stops choice predictions scores"),
+        ({"sft": None, "grpo": {"think_price": 0.1}}, "grpo gains choice predictions scores"),
+    ],
+)
+def test_a_model_that_already_thinks_learns_to_stop_by_default(project, keys, stages):
+    thinking = {"model": "a/b", "prompt": {"thinks": True}, "dataset": {"source": "scenes"}}
+    write_experiment(project, thinking | {"report": {"baseline": False}, **keys})
+    assert [node.stage.name for node in nodes(project) if node.arm] == stages.split()

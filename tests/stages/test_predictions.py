@@ -6,7 +6,9 @@ import torch
 from tests.helpers import SKIP, artifact, example, model_source, run, sql, tiny_experiment, write_experiment
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines import completions
+from ton_pipeline.engines.eliciting import elicited_answer
 from ton_pipeline.engines.factory import local_engine
+from ton_pipeline.stages.predictions import timed_sample
 
 BASE_ONLY = {"sft": None, "grpo": None}
 
@@ -28,7 +30,7 @@ def test_the_base_model_is_not_handicapped_by_the_format_and_a_cut_reply_is_no_s
     replies = {"direct": "0", "auto": "0", "think": "<think>The left", "skip": f"{SKIP}<answer>0</answer>"}
 
     def predict(engine, prompter, batch, max_tokens, **_):
-        record = {"prompt_tokens": 9, "completion_tokens": 3, "p_skip": 0.45, "frame": [1, 1]}
+        record = {"prompt_tokens": 9, "completion_tokens": 3, "thought_tokens": 0, "p_skip": 0.45, "frame": [1, 1]}
         return [
             {mode: record | {"completion": replies[mode], "truncated": mode == "think"} for mode in prompts}
             for prompts in batch
@@ -86,3 +88,30 @@ def test_a_skip_that_is_only_scored_gives_the_same_results_and_is_not_written_ou
     )
     assert alone["auto"] == both["auto"] | {"p_skip": pytest.approx(both["auto"]["p_skip"], rel=1e-4, abs=0)}
     assert lengths[0] == len(prompter.forcing.skip) < lengths[1]
+
+
+def test_the_timed_sample_has_skips_and_thoughts_in_their_shares():
+    rows = [
+        {"split": "test", "example_id": str(n), "thought_tokens": 30 * (n >= 75), "completion_tokens": 9}
+        for n in range(100)
+    ]
+    assert [row["thought_tokens"] for row in timed_sample(rows, 8)] == [0] * 6 + [30] * 2
+    assert timed_sample(rows[:3], 8) == rows[:3]
+
+
+def test_a_model_that_thinks_is_sampled_with_draws_that_depend_on_the_prompt_and_the_seed_alone(project, tiny):
+    source = model_source(project, tiny("smollm3"))
+    prompter, engine = source.prompter, local_engine(source)
+    asked = [{"auto": prompter.prompt(example(project.root, 0, each, images=0), think_prompt)} for each in "ab"]
+
+    def last(batch, seed):
+        return completions.predict(engine, prompter, batch, 12, seed=seed)[-1]["auto"]["ids"]
+
+    assert last(asked, 0) == last(asked[1:], 0)
+    assert len({last(asked, seed) for seed in (0, 1, None)}) == 3
+
+
+@pytest.mark.parametrize(("gold", "asked", "kept"), [("", "18", "18"), ("", "Dear Sam", None), ("7", "seven", "seven")])
+def test_an_elicited_answer_counts_only_where_the_prompt_has_a_short_one(project, gold, asked, kept):
+    record = {"completion": "<think>\nHm.\n</think>\n\nDear Sam,\n\nshe has 18 left after all that.", "asked": asked}
+    assert elicited_answer(record, example(project.root, 0, answer=gold, images=0)) == kept

@@ -6,8 +6,9 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Workload:
-    task: Literal["grpo", "passes", "sft", "evaluate"]
-    """`passes` is the forward and backward passes of GRPO alone, against the PrefixGrouper package."""
+    task: Literal["grpo", "passes", "sft", "evaluate", "stops"]
+    """`passes` is the forward and backward passes of GRPO alone, against the PrefixGrouper package.
+    `stops` labels thoughts of ten paragraphs, against a loop that prompts transformers again at each."""
     side: int
     """Of the image, in pixels."""
     beta: float = 0.0
@@ -30,4 +31,5 @@ WORKLOADS = {
     "grpo-qwen": Workload("grpo", 686, beta=0.04, qwen=True),
     "sft": Workload("sft", 512),
     "evaluate": Workload("evaluate", 512),
+    "stops": Workload("stops", 256),
 }

@@ -1,13 +1,14 @@
 """Runs both sides of a workload in turns, and compares them round by round."""
 
 import multiprocessing
+import operator
 import os
 import signal
 import tempfile
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from ton_pipeline.bench.catalog import Workload
@@ -66,6 +67,9 @@ def _summary(ours: list[dict[str, Any]], stock: list[dict[str, Any]], operations
     ratios = [theirs["seconds"] / mine["seconds"] for mine, theirs in zip(ours, stock, strict=True)]
     last, total = ours[-1], sum(result["seconds"] for result in ours)
     phases = {name: sum(result["phases"].get(name, 0) for result in ours) / total for name in last["phases"]}
+    our_labels, stock_labels = (
+        [each for result in side for each in result.get("labels", ())] for side in (ours, stock)
+    )
     return {
         "ratio": median(ratios),
         "memory_ratio": last["bytes"] / stock[-1]["bytes"],
@@ -79,6 +83,7 @@ def _summary(ours: list[dict[str, Any]], stock: list[dict[str, Any]], operations
         "share_of_peak": operations / last["seconds"] / last["peak"],
         "duplicates": last.get("duplicates"),
         "flat_groups": last.get("flat_groups"),
+        "equal_labels": fmean(map(operator.eq, our_labels, stock_labels)) if our_labels else None,
     }
 
 

@@ -15,6 +15,7 @@ from ton_pipeline.answers.completion import SKIP, read_completion, write_complet
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.answers.scoring import Scorer
 from ton_pipeline.bench.catalog import Workload
+from ton_pipeline.bench.labelling import Labelling
 from ton_pipeline.bench.random_qwen import byte_vocabulary, save_random_qwen
 from ton_pipeline.bench.scripted import scripted_trainer
 from ton_pipeline.bench.stopwatch import Rounds, Stopwatch, matmul_peak
@@ -43,7 +44,7 @@ from ton_pipeline.training.sft.trainer import PackedSftTrainer
 from ton_pipeline.training.weights import trainable_model
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-SFT_IMAGES, EVALUATED, QWEN_MERGES = 4, 8, 6000
+SFT_IMAGES, EVALUATED, LABELLED, QWEN_MERGES = 4, 8, 8, 6000
 
 
 class Side:
@@ -157,6 +158,17 @@ class Side:
                     GenerateEngine(model, self.prompter).generate(
                         [Request(p, 0, forced, banned) for p in prompts], 32, 0
                     )
+            self.stopwatch.end()
+
+    def stops(self) -> None:
+        model = self.source.load().eval().requires_grad_(False)
+        decoder = PackedDecoder(self.source.packed(model)) if self.ours else None
+        for seed, step in enumerate(self.steps):
+            prompts = [self._task(step[index % len(step)], self._image()).prompt for index in range(LABELLED)]
+            work = Labelling(self.prompter, prompts, seed)
+            self.stopwatch.begin()
+            labels = work.in_one_pass(decoder) if decoder else work.in_a_loop(GenerateEngine(model, self.prompter))
+            self.stopwatch.facts["labels"] = [answer for answers in labels for answer in answers]
             self.stopwatch.end()
 
     def _train(self, trainer: Any, steps_per_round: int) -> None:

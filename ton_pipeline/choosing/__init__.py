@@ -1,1 +1,1 @@
-"""Decides when a model thinks: the gain of a thought, a probe that predicts it, and the edit that applies it."""
+"""Decides when a model thinks and when it stops: the labels, the probes that predict them, and the edits."""

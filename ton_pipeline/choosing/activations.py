@@ -1,4 +1,4 @@
-"""Reads a model's activations: at the deciding position, which ends the opening tag, and at the other positions."""
+"""Reads a model's activations: at the deciding position, which ends the opening tag, and at other positions."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -71,6 +71,18 @@ def elsewhere(model: Model, rows: Sequence[Row], opening: Ids, *, with_prompts: 
             wanted_T[path[len(prompt.ids) - 1 : -1]] = True
             wanted_T[path[len(prompt.ids) + len(opening) - 1]] = False
         parts += _inputs(each, [entry], wanted_T)
+    return torch.cat(parts)
+
+
+def at_positions(model: Model, rows: Sequence[Row], positions: Sequence[Sequence[int]], entry: Any) -> Tensor:
+    """[T, H]: the input of the module `entry` after each row's completion has had so many tokens, row by row."""
+    parts, pending = [], zip(rows, positions, strict=True)
+    for each in _passes(model, rows):
+        places = [
+            path[[len(prompt.ids) + position - 1 for position in own]]
+            for path, ((prompt, _), own) in zip(each.paths, pending, strict=False)
+        ]
+        parts += _inputs(each, [entry], torch.cat(places))
     return torch.cat(parts)
 
 

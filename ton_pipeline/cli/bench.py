@@ -40,4 +40,6 @@ def _describe(result: dict[str, Any]) -> str:
         lines.append(
             f"  rollouts  {result['duplicates']:.0%} duplicates, {result['flat_groups']:.0%} of groups with no spread"
         )
+    if result["equal_labels"] is not None:
+        lines.append(f"  labels    {result['equal_labels']:.0%} equal")
     return "\n".join(lines)

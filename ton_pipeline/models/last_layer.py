@@ -29,23 +29,29 @@ class LastLayer:
         self.token_input_P: Tensor | None = None
         """What Gemma 4 gives the layer of the token itself. One token's stands for all."""
 
-    def output(self, hidden_BH: Tensor) -> Tensor:
+    def output(self, hidden_BH: Tensor, push_H: Tensor | None = None) -> Tensor:
+        """`push_H` is added to the MLP's output, as a further neuron would add it."""
         layer, added_BH = self._layer, self.mlp(self.before(hidden_BH))
+        added_BH = added_BH if push_H is None else added_BH + push_H
         output_BH: Tensor = hidden_BH + (self.after(added_BH) if self.after else added_BH)
         if self.token_input_P is not None:
             gated_BP = layer.act_fn(layer.per_layer_input_gate(output_BH)) * self.token_input_P
             output_BH = output_BH + layer.post_per_layer_input_norm(layer.per_layer_projection(gated_BP))
         return output_BH
 
-    def logits(self, hidden_BH: Tensor) -> Tensor:
+    def logits(self, hidden_BH: Tensor, push_H: Tensor | None = None) -> Tensor:
         """Before any soft cap, which keeps their order."""
-        logits_BV: Tensor = self.head(self.norm(self.output(hidden_BH))).float()
+        logits_BV: Tensor = self.head(self.norm(self.output(hidden_BH, push_H))).float()
         return logits_BV
 
     def scale(self, ones_H: Tensor) -> Tensor:
         """What the norms multiply each part of the MLP's output by, apart from their division."""
         scale_H: Tensor = self.norm(ones_H).double() * (self.after(ones_H).double() if self.after else 1)
         return scale_H
+
+    def rival_size(self, hidden_BH: Tensor) -> float:
+        """The mean RMS of what a neuron's output is added to before the next norm."""
+        return float(_size(self.mlp(self.before(hidden_BH)) if self.after else self.output(hidden_BH)).mean())
 
     def divisor(self, hidden_BH: Tensor) -> Tensor:
         """[B, 1]: what the norms divide the MLP's output by."""

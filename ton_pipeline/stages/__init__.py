@@ -13,8 +13,10 @@ STAGES = load_stages(
         "skip_sft",
         "grpo",
         "gains",
+        "stops",
         "choice",
         "predictions",
         "scores",
+        "alternatives",
     ],
 )

@@ -34,13 +34,13 @@ class ModelCheck(DataCheck):
     """The tuning method, by which the disk is checked."""
 
     @classmethod
-    def of_training(cls, scope: Scope, max_tokens: int | None = None, fast_only: str | None = None) -> Self:
+    def of_training(cls, scope: Scope, max_tokens: int | None = None) -> Self:
         sharded = scope.keys(Placement).execution.strategy == "fsdp"
         return cls(
             **scope.model(),
             prompt=scope.settings.prompt,
             training_tokens=max_tokens,
-            fast_only=fast_only or ("execution.strategy" if sharded else None),
+            fast_only="execution.strategy" if sharded else None,
             method=scope.keys(PipelineKeys).tuning.method,
         )
 

@@ -6,20 +6,20 @@ from pydantic import Field
 
 from ton_pipeline.answers.rewards import Reward
 from ton_pipeline.choosing.sample import MODES, sample_of, unseen_examples
+from ton_pipeline.data.examples import with_golds
 from ton_pipeline.example import Example
 from ton_pipeline.runtime.experiment.section import Section
 from ton_pipeline.runtime.footprint import Footprint
 from ton_pipeline.runtime.job import Job, Metrics
 from ton_pipeline.runtime.params import PromptedParams
-from ton_pipeline.runtime.plan import Node
 from ton_pipeline.runtime.planner import Scope
 from ton_pipeline.runtime.stage import Planned, Preview, Stage
 from ton_pipeline.runtime.store.tables import FLAG, INT, REAL, TEXT, Table
 from ton_pipeline.stages.checks import ChoiceCheck
-from ton_pipeline.stages.dataset import kinds_of
 from ton_pipeline.stages.inputs import examples_of, runner_of, scorer_of, wording_of
 from ton_pipeline.stages.keys import PipelineKeys, Scoring
-from ton_pipeline.stages.skip_sft import model_after_sft
+from ton_pipeline.stages.scorer import scorer_calls
+from ton_pipeline.stages.stopping import model_so_far, only_stops
 
 _OF_A_MODE = {"completion": TEXT, "reward": REAL, "correct": FLAG, "tokens": INT}
 GAINS = Table(
@@ -61,7 +61,7 @@ class GainsStage(Stage[GainsParams]):
 
     def plan(self, scope: Scope) -> Planned[GainsParams] | None:
         keys, model, prompt = scope.keys(PipelineKeys), model_so_far(scope), scope.settings.prompt
-        if not keys.choice:
+        if not keys.choice or only_stops(scope):
             return None
         params = GainsParams(
             **scope.model(),
@@ -79,20 +79,22 @@ class GainsStage(Stage[GainsParams]):
         return Planned(
             params,
             {"dataset": scope.nodes["dataset"], "model": model},
-            [prompt.template, *kinds_of(scope), *params.rewards],
+            [prompt.template, *scorer_calls(scope), *params.rewards],
             check=ChoiceCheck(**scope.model(), prompt=prompt, trained=params.trained),
         )
 
     def run(self, job: Job[GainsParams]) -> Metrics:
         from ton_pipeline.choosing.gains import measure_gains
+        from ton_pipeline.engines.completions import Generating
 
         params, runner = job.params, runner_of(job)
-        examples = sample_of(
-            unseen_examples(examples_of(job), trained=params.trained), params.choice.examples, params.seed
-        )
+        unseen = with_golds(unseen_examples(examples_of(job), trained=params.trained))
+        examples = sample_of(unseen, params.choice.examples, params.seed)
         reward = Reward(scorer_of(runner.source, params.scoring), params.rewards)
         checkpoint, max_tokens = "model" if params.trained else "base", params.evaluate.max_tokens
-        records = measure_gains(runner, checkpoint, examples, wording_of(job), reward, max_tokens, params.batch_size)
+        records = measure_gains(
+            Generating(runner, checkpoint, max_tokens, params.batch_size), examples, wording_of(job), reward
+        )
         GAINS.write(job.out, records)
         return {
             "examples": len(records),
@@ -105,12 +107,7 @@ class GainsStage(Stage[GainsParams]):
         return Footprint("evaluate", params.batch_size, (max_tokens,) * len(MODES), max_tokens)
 
     def work(self, params: GainsParams, examples: list[Example]) -> float:
-        return min(len(unseen_examples(examples, trained=params.trained)), params.choice.examples)
-
-
-def model_so_far(scope: Scope) -> Node | None:
-    """The arm's last stage of training. Without one, the choice edits the base model."""
-    return scope.nodes.get("grpo") or model_after_sft(scope)
+        return min(len(with_golds(unseen_examples(examples, trained=params.trained))), params.choice.examples)
 
 
 STAGE = GainsStage()

@@ -92,8 +92,9 @@ class PipelineKeys(Section):
             raise ValueError(f"`{key}` takes the place of `skip_bonus` and `skip_reward`. Keep one of them.")
         if self.grpo and (self.grpo.generations < 4 or self.grpo.generations % 2):
             raise ValueError(f"`{key}` halves each group between the modes. Make `grpo.generations` even, from 4.")
-        if self.tuning.method == "lora" and self.tuning.rank == MAX_RANK:
-            raise ValueError(f"`choice` adds one to the LoRA rank. Make `tuning.rank` at most {MAX_RANK - 1}.")
+        added = 2 if self.choice.stop else 1
+        if self.tuning.method == "lora" and self.tuning.rank + added > MAX_RANK:
+            raise ValueError(f"`choice` adds {added} to the LoRA rank. Make `tuning.rank` at most {MAX_RANK - added}.")
         return self
 
     @model_validator(mode="after")

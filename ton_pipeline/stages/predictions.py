@@ -1,9 +1,11 @@
 """The stage `predictions`."""
 
+from operator import itemgetter
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
+from pydantic import Field
 
 from ton_pipeline.answers.prompts import direct_prompt
 from ton_pipeline.data.examples import held_out
@@ -18,15 +20,28 @@ from ton_pipeline.stages.checks import ModelCheck
 from ton_pipeline.stages.inputs import examples_of, runner_of, wording_of
 from ton_pipeline.stages.keys import Evaluate, PipelineKeys
 from ton_pipeline.stages.skip_sft import model_after_sft
+from ton_pipeline.stages.stopping import any_arm_only_stops, draws_seed, only_stops
+from ton_pipeline.stages.stops import read_thoughts
 
 if TYPE_CHECKING:
-    from ton_pipeline.engines.shards import ShardedRunner
+    from ton_pipeline.engines.completions import Generating
 
+EDITED = ("grpo", "choice")
+"""The checkpoints that can hold the choice's edit."""
 COMPLETION_KEY = dict.fromkeys(("checkpoint", "split", "mode", "example_id"), TEXT)
 TOKEN_COUNTS = dict.fromkeys(("prompt_tokens", "completion_tokens", "thought_tokens"), INT)
 COMPLETIONS = Table(
     "completions",
-    {**COMPLETION_KEY, "completion": TEXT, "truncated": FLAG, **TOKEN_COUNTS, "p_skip": REAL, "frame": pa.list_(REAL)},
+    {
+        **COMPLETION_KEY,
+        "completion": TEXT,
+        "truncated": FLAG,
+        **TOKEN_COUNTS,
+        "p_skip": REAL,
+        "frame": pa.list_(REAL),
+        "stopped": FLAG,
+        "elicited_answer": TEXT,
+    },
 )
 LATENCIES = Table(
     "latencies",
@@ -39,6 +54,11 @@ LATENCIES = Table(
 
 class PredictionsParams(PromptedParams):
     evaluate: Evaluate
+    draws_seed: int = 0
+    only_edited: bool = False
+    """The last checkpoint is the base model but for the stop."""
+    branched: bool = Field(default=False, exclude=True)
+    """A stage `stops` needs the base model's completions too. With their branches, they are generated once for both."""
 
     @property
     def engine(self) -> str:
@@ -46,8 +66,9 @@ class PredictionsParams(PromptedParams):
 
 
 class PredictionsStage(Stage[PredictionsParams]):
-    """Each checkpoint's greedy completions on the held-out splits: choosing freely, made to think and made to skip."""
+    """Each checkpoint's completions on the held-out splits: choosing freely, made to think and made to skip."""
 
+    version = 2
     keys = PipelineKeys
     tables = (COMPLETIONS, LATENCIES)
     preview = Preview(COMPLETIONS, ["checkpoint", "mode", "completion"])
@@ -62,9 +83,19 @@ class PredictionsStage(Stage[PredictionsParams]):
             "grpo": nodes.get("choice") or nodes.get("grpo"),
             "choice": nodes.get("choice"),
         }
+        checkpoints = {name: trained[name] for name in trained if name in evaluate.checkpoints}
+        stops = nodes.get("stops") if checkpoints.keys() & set(EDITED) else None
+        params = PredictionsParams(
+            **scope.model(),
+            prompt=prompt,
+            evaluate=evaluate,
+            draws_seed=draws_seed(scope),
+            only_edited=bool(stops) and only_stops(scope),
+            branched=evaluate.modes == ["auto"] and any_arm_only_stops(scope),
+        )
         return Planned(
-            PredictionsParams(**scope.model(), prompt=prompt, evaluate=evaluate),
-            {"dataset": nodes["dataset"], **{name: trained[name] for name in trained if name in evaluate.checkpoints}},
+            params,
+            {"dataset": nodes["dataset"], "stops": stops, **checkpoints},
             [prompt.template],
             check=ModelCheck(
                 **scope.model(), prompt=prompt, held_out_tokens=evaluate.max_tokens, splits=evaluate.splits
@@ -83,13 +114,18 @@ class PredictionsStage(Stage[PredictionsParams]):
         return len(held_out(examples, params.evaluate.splits))
 
     def run(self, job: Job[PredictionsParams]) -> Metrics:
+        from ton_pipeline.engines.completions import Generating
         from ton_pipeline.engines.factory import one_vllm
 
-        settings, runner = job.params.evaluate, runner_of(job)
+        params, settings, runner = job.params, job.params.evaluate, runner_of(job)
         examples = held_out(examples_of(job), settings.splits)
+        checkpoints = [
+            Generating(runner, name, settings.max_tokens, settings.batch_size, params.draws_seed, params.only_edited)
+            for name in settings.checkpoints
+        ]
         with one_vllm():
-            records = [row for name in settings.checkpoints for row in _completions(job, runner, name, examples)]
-            LATENCIES.write(job.out, _latencies(job, runner, examples))
+            records = [row for generating in checkpoints for row in _completions(job, generating, examples)]
+            LATENCIES.write(job.out, _latencies(job, checkpoints[-1], examples, records))
         COMPLETIONS.write(job.out, records)
         return {
             "examples": len(examples),
@@ -101,41 +137,61 @@ class PredictionsStage(Stage[PredictionsParams]):
         }
 
 
-def _completions(
-    job: Job[PredictionsParams], runner: "ShardedRunner", checkpoint: str, examples: list[Example]
-) -> list[Record]:
-    from ton_pipeline.engines.completions import Prompts, complete
+def _completions(job: Job[PredictionsParams], generating: "Generating", examples: list[Example]) -> list[Record]:
+    from ton_pipeline.engines.completions import Prompts
+    from ton_pipeline.engines.eliciting import elicited_answer
     from ton_pipeline.models.context import held_out_prompts
+    from ton_pipeline.models.paragraphs import paragraphs_of
 
-    settings, prompter = job.params.evaluate, runner.source.prompter
+    settings, prompter, checkpoint = job.params.evaluate, generating.prompter, generating.checkpoint
     prompts = held_out_prompts(prompter, examples, wording_of(job), settings.max_tokens)
     asked: list[Prompts] = [dict.fromkeys(settings.modes, prompt) for prompt in prompts]
     if checkpoint == "base" and settings.direct and not prompter.native:
         for example, modes in zip(examples, asked, strict=True):
             modes["direct"] = prompter.prompt(example, direct_prompt)
-    replies = complete(runner, checkpoint, asked, settings.max_tokens, settings.batch_size)
-    return [
-        {"checkpoint": checkpoint, "split": example.split, "mode": mode, "example_id": example.example_id, **record}
-        for example, reply in zip(examples, replies, strict=True)
-        for mode, record in reply.items()
-    ]
+    replies = generating.complete(asked, branched=job.params.branched and checkpoint == "base")
+    can_stop = checkpoint in EDITED and "stops" in job.inputs
+    wholes = {each.example_id: each.ids for each in read_thoughts(job.inputs["stops"])} if can_stop else {}
+
+    def row(example: Example, mode: str, record: Record) -> Record:
+        whole = wholes.get(example.example_id)
+        return {
+            "checkpoint": checkpoint,
+            "split": example.split,
+            "mode": mode,
+            "example_id": example.example_id,
+            **record,
+            "stopped": whole is not None and paragraphs_of(prompter).was_stopped(tuple(record["ids"]), whole),
+            "elicited_answer": elicited_answer(record, example),
+        }
+
+    return [row(example, *each) for example, reply in zip(examples, replies, strict=True) for each in reply.items()]
 
 
-def _latencies(job: Job[PredictionsParams], runner: "ShardedRunner", examples: list[Example]) -> list[Record]:
-    """Of the last checkpoint, on a sample of the test split, or without one of all that are held out."""
+def _latencies(
+    job: Job[PredictionsParams], generating: "Generating", examples: list[Example], records: list[Record]
+) -> list[Record]:
     from ton_pipeline.engines.latency import latencies
 
-    settings, last, wording = job.params.evaluate, job.params.evaluate.checkpoints[-1], wording_of(job)
-    pool = [example for example in examples if example.split == "test"] or examples
-    sample = sorted(pool, key=lambda example: example.example_id)[: settings.timed]
-    prompts = {example.example_id: runner.source.prompter.prompt(example, wording) for example in sample}
-    cache = job.project.cache / "latencies" / job.key
-    seconds = latencies(runner, last, prompts, settings.modes, settings.max_tokens, cache)
+    settings, last, by_id = job.params.evaluate, generating.checkpoint, {each.example_id: each for each in examples}
+    mode = "auto" if "auto" in settings.modes else settings.modes[0]
+    own = [record for record in records if (record["checkpoint"], record["mode"]) == (last, mode)]
+    sample = [by_id[record["example_id"]] for record in timed_sample(own, settings.timed)]
+    prompts = {example.example_id: generating.prompter.prompt(example, wording_of(job)) for example in sample}
+    seconds = latencies(generating, prompts, settings.modes, job.project.cache / "latencies" / job.key)
     return [
         {"checkpoint": last, "split": example.split, "mode": mode, "example_id": example.example_id, "seconds": taken}
         for example in sample
         for mode, taken in seconds[example.example_id].items()
     ]
+
+
+def timed_sample(completions: list[Record], most: int) -> list[Record]:
+    """Of the test split, if there is one. It is spread by length, so skips and thoughts come in their shares."""
+    pool = [record for record in completions if record["split"] == "test"] or completions
+    ranked = sorted(pool, key=itemgetter("thought_tokens", "completion_tokens", "example_id"))
+    count = min(most, len(ranked))
+    return [ranked[(2 * part + 1) * len(ranked) // (2 * count)] for part in range(count)]
 
 
 STAGE = PredictionsStage()

@@ -33,6 +33,22 @@ columns:
   answer: The gold answer, as typed. Several accepted answers are a JSON list, and an option is its letter. Empty where there is none.
   predicted_answer: The final answer that was read from the completion. NULL if it has none or was cut off, and for a row with no gold if it has no short one.
   stopped: The thought was ended early.
+  stops.answer: The model's short answer, if its thought is ended here. NULL where it gives none.
+  paragraph: How many paragraphs of the thought come before the point. A stop at 0 is a skip.
+  stops.tokens: The output tokens before the point.
+  characters: The characters of whole_thoughts.completion before the point.
+  stops.agrees: The answer equals that after the whole thought, or for one that was cut off, that at its last point.
+  stops.correct: The answer matches the gold. NULL for a row with no gold.
+  settled: This point and all later ones agree.
+  stops.loss: The accuracy that a stop here loses. With no gold, 1 where it does not agree.
+  fitted: The stop was fitted on this thought. The others are those of the evaluated splits.
+  reply_tokens: The output tokens from the closing tag on.
+  whole_thoughts.answer: The answer after the whole thought. NULL where it has no short one, or was cut off.
+  p_stop: How sure the probe is that the answer has settled. The thought ends at the first point above the threshold.
+  tradeoffs.method: original, stop, cap, no-think, brief, or best for a stop just where each answer settles.
+  setting: The threshold of stop, the thought tokens of cap, or the share of the prompts of no-think.
+  estimated: It takes the short answer at each stop, and a reply as long as the original's. Other rows were generated.
+  tradeoffs.agreement: The share of the original's short answers that stay the same.
   elicited: No rule found an answer in the reply, so `predicted_answer` is what the model said when it was asked for it.
   source_image: The path of the example's first image file, from the project's folder. NULL where it had no file.
   train_image_hash: The training image of which it is a copy.

@@ -1,6 +1,6 @@
-"""Writes the choice into one neuron of a model's last MLP, so that plain greedy decoding follows it.
+"""Writes the choice to skip into one neuron of a model's last MLP, so that plain greedy decoding follows it.
 
-A neuron adds act(g·x) (u·x) d to the hidden state, where x is the MLP's input. The layer's least used one is replaced:
+It takes a `Slot`, and adds act(g·x) (u·x) d to the hidden state, where x is the MLP's input:
 
     g opens at the deciding position and nowhere else,
     u gives the change of margin that a prompt needs, and
@@ -10,11 +10,12 @@ No later layer reads the result, so thoughts and answers stay as they were measu
 first token less the highest other logit. Shapes: N prompts, T other positions, H the hidden state, V the vocabulary.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from ton_pipeline.choosing.slot import CHUNK, Slot
 from ton_pipeline.models.last_layer import LastLayer
 
 OPEN, SHUT = 16.0, -32.0
@@ -23,32 +24,29 @@ GATE_RIDGE, GATE_ROUNDS = 1e-4, 20
 RESCALINGS = 3
 RIDGE = 0.1
 """Of the fit of u, against the variance of the features."""
-STARTS, CHUNK = 4, 512
-"""How many of each prompt's likeliest tokens keep their order, and how many positions are worked on at once."""
+STARTS = 4
+"""How many of each prompt's likeliest tokens keep their order."""
 
 
-class Neuron:
-    """Takes over the neuron `index` of `mlp`. It is silent until `write` is called."""
+class SkipNeuron:
+    """It is silent until `write` is called."""
 
     @torch.no_grad()
-    def __init__(self, last: LastLayer, skip: int, deciding_NH: Tensor, negatives_TH: Tensor) -> None:
+    def __init__(
+        self, last: LastLayer, skip: int, deciding_NH: Tensor, negatives_TH: Tensor, taken: Sequence[Slot] = ()
+    ) -> None:
         """`skip` is a skip's first token. The tensors are hidden states before the last MLP."""
         self._last, self._skip, self._deciding_NH = last, skip, deciding_NH
-        self._head, self._logits, self.mlp = last.head, last.logits, last.mlp
+        self._head, self._logits = last.head, last.logits
         mlp, input_NH, input_TH = last.mlp, last.before(deciding_NH), last.before(negatives_TH)
-        use_I = sum(
-            (mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)).float().square().sum(0)
-            for x in torch.cat([input_NH, input_TH]).split(CHUNK)
-        )
-        self.index = int((use_I * mlp.down_proj.weight.float().square().sum(0)).argmin())
-        self._before = {name: weight.clone() for name, weight in self._weights().items()}
-        self._weights()["down_proj"].zero_()
+        self.slot = Slot(last, torch.cat([deciding_NH, negatives_TH]), taken)
+        self.slot.silence()
 
         self._gate_H = _gate(input_NH.double(), input_TH.double())
         self._down_H = self._direction()
         self._margin_N = self.margins()
         features_NH = mlp.act_fn(input_NH.double() @ self._gate_H)[:, None] * input_NH / last.divisor(deciding_NH)
-        variance_H = features_NH.var(0) + 1e-6 * features_NH.square().mean()
+        variance_H = features_NH.var(0) + 1e-6 * features_NH.square().mean() + 1e-100  # the gate may never open
         self._whitened_NH = features_NH / (variance_H + 0.01 * variance_H.mean()) / features_NH.shape[1]
         self._kernel_NN = (self._whitened_NH @ features_NH.T).cpu()
 
@@ -61,12 +59,11 @@ class Neuron:
     def write(self, target_N: Tensor) -> None:
         dual_N = torch.linalg.solve(_ridged(self._kernel_NN), target_N - self._margin_N)
         up_H, meant_N = dual_N.to(self._whitened_NH) @ self._whitened_NH, self._kernel_NN @ dual_N
-        for weight, value in zip(self._weights().values(), (self._gate_H, up_H, self._down_H), strict=True):
-            weight.copy_(value)
+        self.slot.write(self._gate_H, up_H, self._down_H)
         # A norm after the MLP shrinks what the neuron writes, and more so the more it writes.
         for _ in range(RESCALINGS if self._last.after else 0):
             reached = (self.margins() - self._margin_N) @ meant_N / (meant_N @ meant_N).clamp(min=1e-12)
-            self._weights()["up_proj"].div_(float(reached.clamp(0.5, 2)))
+            self.slot.weights()["up_proj"].div_(float(reached.clamp(0.5, 2)))
 
     def margins(self) -> Tensor:
         return self._skip_less(torch.amax)
@@ -74,20 +71,6 @@ class Neuron:
     def p_skip(self, margin_N: Tensor) -> Tensor:
         """The probability of the skip's first token, if the prompts had these margins."""
         return (margin_N + self._skip_less(torch.logsumexp) - self.margins()).sigmoid()
-
-    @torch.no_grad()
-    def unchanged(self, hidden_TH: Tensor) -> float:
-        """The share of positions whose greedy token is the one that the model had before."""
-        tokens, written = [], {name: weight.clone() for name, weight in self._weights().items()}
-        for state in (self._before, written):
-            for name, weight in self._weights().items():
-                weight.copy_(state[name])
-            tokens.append(torch.cat([self._logits(part).argmax(-1) for part in hidden_TH.split(CHUNK)]))
-        return float((tokens[0] == tokens[1]).double().mean())
-
-    def changes(self) -> dict[str, Tensor]:
-        """What writing has added to g, u and d, by the name of their layer."""
-        return {name: (weight.float() - self._before[name]).cpu() for name, weight in self._weights().items()}
 
     @torch.no_grad()
     def _skip_less(self, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
@@ -98,12 +81,6 @@ class Neuron:
             logits_BV[:, self._skip] = -torch.inf
             parts.append(skip_B - reduce(logits_BV, -1))
         return torch.cat(parts).cpu().double()
-
-    def _weights(self) -> dict[str, Tensor]:
-        """Views of g, u and d."""
-        mlp, index = self._last.mlp, self.index
-        rows = {name: getattr(mlp, name).weight[index] for name in ("gate_proj", "up_proj")}
-        return rows | {"down_proj": mlp.down_proj.weight[:, index]}
 
     def _direction(self) -> Tensor:
         """The d that adds 1 to the skip's logit, 0 to those of likely tokens, and as little as it can to all others."""

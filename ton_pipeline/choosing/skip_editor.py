@@ -1,21 +1,21 @@
 """Fits a probe to the measured gains, and edits the model so that it skips where the probe says."""
 
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ton_pipeline.answers.prompts import Template
 from ton_pipeline.choosing import activations
-from ton_pipeline.choosing.adapter import save_as_adapter
-from ton_pipeline.choosing.neuron import Neuron
-from ton_pipeline.choosing.objective import Objective, Outcomes, cheapest_threshold, price_for
+from ton_pipeline.choosing.objective import BEYOND, Objective, Outcomes, cheapest_threshold, price_for
 from ton_pipeline.choosing.probe import Probe
 from ton_pipeline.choosing.sample import MODES
+from ton_pipeline.choosing.skip_neuron import SkipNeuron
+from ton_pipeline.choosing.slot import UNCHANGED, Slot
 from ton_pipeline.data.examples import subject_of
+from ton_pipeline.errors import TonError
 from ton_pipeline.example import Example
-from ton_pipeline.models.loading import ModelSource
+from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.packed.packing import Row
 from ton_pipeline.runtime.store.tables import Record
 
@@ -23,26 +23,26 @@ NEGATIVES, CHECKED = 48, 16
 """The examples whose completions show the neuron where to stay shut, and the further ones on which that is checked."""
 SHARPNESS = 2.0
 """The margin for each unit of the probe's score. It keeps the model's own leaning from changing a decision."""
-AGREEING, UNCHANGED = 0.85, 0.995
-"""The least shares of decisions that follow the probe, and of other tokens that stay as they were."""
+AGREEING = 0.85
+"""The least share of decisions that follow the probe."""
 
 
-class ChoiceEditor:
+class SkipEditor:
     """A loaded model, with its activations on N examples. `gains` has the outcome of each in both modes."""
 
     def __init__(
         self,
-        source: ModelSource,
-        checkpoint: str,
+        model: activations.Model,
+        prompter: Prompter,
         wording: Template,
         examples: list[Example],
         gains: list[Record],
         progress: Callable[[str, int, int], None],
+        taken: Sequence[Slot] = (),
     ) -> None:
-        self._source, self._checkpoint, self._gains = source, checkpoint, gains
-        self._prompts = [source.prompter.prompt(example, wording) for example in examples]
-        self._model = source.runnable(source.load(checkpoint).eval().requires_grad_(False), checkpoint)
-        model, forcing, count = self._model, source.prompter.forcing, len(examples)
+        self._prompter, self._gains = prompter, gains
+        self._prompts = [prompter.prompt(example, wording) for example in examples]
+        forcing, count = prompter.forcing, len(examples)
 
         deciding = activations.at_decision(
             model, self._prompts, forcing.opening, lambda done: progress("prompts", done, count)
@@ -54,7 +54,8 @@ class ChoiceEditor:
         self._checked_TH = activations.elsewhere(model, self._rows(checked), forcing.opening, with_prompts=False)
 
         last_layer, skip_token = activations.last_layer(model, forcing.opening), forcing.skip[len(forcing.opening)]
-        self._neuron = Neuron(last_layer, skip_token, deciding.hidden_NH, negatives_TH)
+        self._neuron = SkipNeuron(last_layer, skip_token, deciding.hidden_NH, negatives_TH, taken)
+        self.slot = self._neuron.slot
         numbers = {subject: number for number, subject in enumerate(dict.fromkeys(map(subject_of, examples)))}
         self._probe = Probe.of(deciding.gathered_LND, torch.tensor([numbers[subject_of(each)] for each in examples]))
         self._folds = [(seen_N, self._neuron.predictor(seen_N)) for seen_N in self._probe.folds]
@@ -72,9 +73,12 @@ class ChoiceEditor:
                 objective.budget, outcomes, price, lambda at: self._margins(outcomes.gain(at), strength) > 0
             )
         margin_N = self._margins(outcomes.gain(price), strength, threshold)
+        written = self._write(self._probe.scores(outcomes.gain(price), strength) - threshold)
+        if _holds(written):
+            _warn_of_no_choice(margin_N > 0, outcomes, objective, warn)
+        else:
+            written, margin_N = self._always_think(written, warn), torch.full_like(margin_N, -SHARPNESS * BEYOND)
         skips_N = margin_N > 0
-        _warn_of_no_choice(skips_N, outcomes, objective, warn)
-        written = self._write(self._probe.scores(outcomes.gain(price), strength) - threshold, warn)
         return self._neuron.p_skip(margin_N).tolist(), {
             "examples": len(skips_N),
             "token_price": price.token,
@@ -85,15 +89,6 @@ class ChoiceEditor:
             "mean_tokens": float(outcomes.tokens(skips_N).mean()),
             **written,
         }
-
-    def save(self, folder: Path, *, as_adapter: bool) -> None:
-        source, model = self._source, self._model.model
-        if as_adapter:
-            earlier = None if self._checkpoint == "base" else source.saved(self._checkpoint)
-            save_as_adapter(self._neuron, model, source.params.model, earlier, folder)
-        else:
-            model.save_pretrained(folder)
-        source.prompter.processor.save_pretrained(folder)
 
     def _margins(self, gain_N: Tensor, strength: float, threshold: float = 0.0) -> Tensor:
         """Each example's margin, under a probe and a neuron that were fitted without its fold."""
@@ -108,27 +103,40 @@ class ChoiceEditor:
         at_zero_N, at_one_N = self._margins(gain_N, strength), self._margins(gain_N, strength, 1.0)
         return at_zero_N / (at_zero_N - at_one_N).clamp(min=1e-3)
 
-    def _write(self, score_N: Tensor, warn: Callable[[str], None]) -> Record:
+    def _write(self, score_N: Tensor) -> Record:
         self._neuron.write(SHARPNESS * score_N)
         follows_N = (self._neuron.margins() > 0) == (score_N > 0)
         agreement = float((score_N.abs() * follows_N).sum() / score_N.abs().sum())
-        unchanged = self._neuron.unchanged(self._checked_TH)
-        if agreement < AGREEING or unchanged < UNCHANGED:
-            warn(
-                f"The edited model follows its probe on {agreement:.0%} of the examples, and keeps {unchanged:.1%} of "
-                "its other tokens. It may do less well than this stage's metrics say, so go by the evaluation."
+        return {"agreement": agreement, "unchanged_tokens": self.slot.unchanged(self._checked_TH)}
+
+    def _always_think(self, failed: Record, warn: Callable[[str], None]) -> Record:
+        """The fallback for an edit that does not hold. It loses no accuracy."""
+        cause = (
+            f"The edit follows its probe on {failed['agreement']:.0%} of the examples, and keeps "
+            f"{failed['unchanged_tokens']:.1%} of the model's other tokens"
+        )
+        written = self._write(torch.full((len(self._prompts),), -BEYOND, dtype=torch.float64))
+        if not _holds(written):
+            raise TonError(
+                f"choice: {cause}, and no simpler edit holds. The model may not know the format of a thought and of a "
+                "skip yet: train `sft` for longer, or add rows to the split `validation`."
             )
-        return {"agreement": agreement, "unchanged_tokens": unchanged}
+        warn(f"{cause}, so the model was made to think on everything instead. Add rows to the split `validation`.")
+        return written
 
     def _rows(self, examples: list[int]) -> list[Row]:
         """Both completions of each as tokens again. A forced start keeps its own, which the text might not give."""
-        prompter, rows = self._source.prompter, []
+        prompter, rows = self._prompter, []
         for n in examples:
             for mode in MODES:
                 forced = prompter.forcing.steer(mode)[0]
                 rest = self._gains[n][f"{mode}_completion"].removeprefix(prompter.decode(forced))
                 rows.append((self._prompts[n], forced + prompter.encode(prompter.block.with_own_tags(rest))))
         return rows
+
+
+def _holds(written: Record) -> bool:
+    return bool(written["agreement"] >= AGREEING and written["unchanged_tokens"] >= UNCHANGED)
 
 
 def _warn_of_no_choice(skips_N: Tensor, outcomes: Outcomes, objective: Objective, warn: Callable[[str], None]) -> None:
