@@ -218,8 +218,8 @@ class ModelSource:
     @contextmanager
     def copy_of(self, model: Any) -> Iterator[Path]:
         """Saves the model in a temporary folder for vLLM, and frees its memory."""
-        self.project.cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="merged-", dir=self.project.cache) as folder:
+        (scratch := self.project.cache / "sampling").mkdir(parents=True, exist_ok=True)  # which `ton gc` clears
+        with tempfile.TemporaryDirectory(prefix="merged-", dir=scratch) as folder:
             model.save_pretrained(folder)
             self.prompter.processor.save_pretrained(folder)
             model.to("meta")
