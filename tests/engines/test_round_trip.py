@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,8 +18,11 @@ from tests.tiny_models import FAMILIES, NEWER_FAMILIES, TEXT_FAMILIES
 from ton_pipeline.answers.prompts import think_prompt
 from ton_pipeline.engines.vllm_offline import vllm_environment
 from ton_pipeline.models.loading import Checkpoint
+from ton_pipeline.packed.decoding import PackedDecoder
+from ton_pipeline.packed.sequences import Request
 from ton_pipeline.project import Project
 from ton_pipeline.training.grpo import sharing
+from ton_pipeline.training.own_engine import own_engine
 from ton_pipeline.training.settings import Tuning
 from ton_pipeline.training.weights import save_weights, trainable_model
 
@@ -95,6 +99,18 @@ def test_a_fully_tuned_gemma_4_keeps_its_buffers_through_sft_and_grpo(project, t
     run(project, stages=["dataset", "thoughts", "corpus", "sft", "grpo"])
     weights = load_file(artifact(project, "grpo").folder / "model/model.safetensors")
     assert weights["model.language_model.layers.0.layer_scalar"] == 0.5
+
+
+def test_the_copy_that_a_sharded_trainer_samples_from_follows_its_weights_and_buffers(project, tiny):
+    source = model_source(project, tiny("gemma4"))
+    model = source.load()
+    engine = own_engine(
+        SimpleNamespace(source=source, start="base", sharded=True, tuning=Tuning()), model, source.packed(model)
+    )
+    model.get_decoder().layers[0].layer_scalar.fill_(0.1)
+    model.get_decoder().norm.weight.data.neg_()
+    requests = [Request(source.prompter.prompt(example(project.root, 0), think_prompt), forced=(50, 51))]
+    assert engine.generate(requests, 4, 0) == PackedDecoder(source.packed(model)).generate(requests, 4, 0)
 
 
 @pytest.mark.slow

@@ -33,5 +33,5 @@ class _OnACopy:
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
         for name, weight in whole_weights(self._model).items():
-            self._copy.model.get_parameter(name).copy_(ranks.whole(weight))
+            self._copy.model.get_parameter_or_buffer(name).copy_(ranks.whole(weight))
         return self._engine.generate(requests, max_tokens, temperature)
