@@ -87,3 +87,11 @@ def test_thoughts_that_were_cut_where_no_answer_can_be_checked_are_no_reason_to_
 def test_without_a_gold_or_a_short_answer_there_is_no_verdict(report):
     for text in report([""] * 20, answering(lambda n: EMAIL), answering(lambda n: EMAIL)):
         assert "no example has a gold, and the baseline gave no short answer" in text and "fewer" not in text
+
+
+def test_answers_that_were_read_from_the_model_are_counted(report):
+    def own(n, mode):
+        return {"completion": replies()(n, mode), "elicited_answer": "1" if n < 3 else None}
+
+    for text in report([1] * 80, own, replies()):
+        assert "No rule found the answer in 3 of its replies and 0 of the baseline's" in text

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ton_pipeline.results.report.findings import Findings, NoVerdict
+from ton_pipeline.results.report.findings import Findings
+from ton_pipeline.results.report.no_verdict import NoVerdict
 from ton_pipeline.results.report.provenance import Provenance
 
 LEAST_SAVING = 0.02

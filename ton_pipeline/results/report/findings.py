@@ -1,12 +1,12 @@
 """One arm's results against its baseline. The run's summary, the report and the model card all tell these."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
 from pathlib import Path
 
 from ton_pipeline.errors import TonError
 from ton_pipeline.project import Project
 from ton_pipeline.results.report.coverage import Coverage, counted
+from ton_pipeline.results.report.no_verdict import NoVerdict
 from ton_pipeline.results.report.provenance import Provenance, provenances
 from ton_pipeline.results.warehouse.query import query
 from ton_pipeline.results.warehouse.verdicts import judged_mode
@@ -23,19 +23,6 @@ class NoResultsError(TonError):
     def __init__(self, cause: str, file: str) -> None:
         super().__init__(f"{cause}. `ton run {file}` makes them.")
         self.cause = cause
-
-
-class NoVerdict(Enum):
-    """Why an arm has no verdict."""
-
-    AWAITED = auto()
-    MALFORMED = auto()
-    NO_BASELINE = auto()
-    IS_BASELINE = auto()
-    NOT_HELD_OUT = auto()
-    BASELINE_NOT_EVALUATED = auto()
-    BASELINE_MALFORMED = auto()
-    NO_ANSWERS = auto()
 
 
 @dataclass(frozen=True)
@@ -128,20 +115,8 @@ class Findings:
     @property
     def why_no_verdict(self) -> str:
         assert self.no_verdict
-        causes = {
-            NoVerdict.AWAITED: f"there are no results of {' or '.join(self.awaited)} yet",
-            NoVerdict.MALFORMED: f"only {self.judged['format_rate']:.0%} of its replies are a think block and then an "
-            "answer. The lengths of such replies say nothing about skipping",
-            NoVerdict.NO_BASELINE: "there is no baseline: `report.baseline` is false, or would be this same model",
-            NoVerdict.IS_BASELINE: "this arm is the baseline",
-            NoVerdict.NOT_HELD_OUT: f"it was evaluated only on {self.split} examples which it was fitted on",
-            NoVerdict.BASELINE_NOT_EVALUATED: f"the baseline, {self.judged['baseline_arm']}, was not evaluated in the "
-            f"mode `auto` on the {self.split} examples",
-            NoVerdict.BASELINE_MALFORMED: "most of the baseline's replies are malformed or cut off, and anything would "
-            "beat those",
-            NoVerdict.NO_ANSWERS: "no example has a gold, and the baseline gave no short answer to agree with",
-        }
-        return f"There is no verdict, because {causes[self.no_verdict]}."
+        cause = self.no_verdict.value.format(**self.judged, awaited=" or ".join(self.awaited))
+        return f"There is no verdict, because {cause}."
 
     @property
     def baseline(self) -> Record | None:
