@@ -35,7 +35,8 @@ def test_with_golds_it_shows_the_alternatives_and_where_thoughts_were_cut(report
     text, (lines, _, measure, marks) = report()
     assert "Ship it: it keeps its accuracy on" in text and "The baseline is the model as it was, untouched" in text
     assert "no short answer to compare on 6 prompts (25%), and stopping cut its thought on 0 of them" in text
-    assert measure == "accuracy" and {*lines, *marks} == {*stopping.METHODS.values(), "this model"}
+    assert measure == "accuracy" and {*lines, *marks} > {*stopping.METHODS.values(), "this model"}
+    assert text.count("No thought on a random share, of") == text.count("A fixed cap on the thought, of") == 1
     assert marks["this model"] == sql(project, "select mean_tokens, accuracy from arm_stats where arm = 'stopping'")
     cuts = re.findall(r"(\d) <think> .*?So (\d)\. Cut here: (\d+) output tokens in place of (\d+) (?:Ok|Yes)\.", text)
     assert len(cuts) == 4 and all(asked == found and int(own) < int(whole) for asked, found, own, whole in cuts)

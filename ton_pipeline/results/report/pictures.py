@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -28,10 +29,11 @@ def chart(
     axes.spines[["top", "right"]].set_visible(False)
     if all(isinstance(at, int) for points in lines.values() for at, _ in points):
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    for name, points in lines.items():
-        axes.plot(*zip(*points, strict=True), label=name, linewidth=1.2, marker="." if len(points) < 10 else "")
-    for (name, points), marker in zip((marks or {}).items(), "oXs^Dv*", strict=False):
-        axes.plot(*zip(*points, strict=True), marker, label=name, color="black", markersize=5)
+    for (name, points), style in zip(lines.items(), itertools.cycle(["-", "--", ":", "-."])):
+        axes.plot(*zip(*points, strict=True), style, label=name, linewidth=1.2, marker="." if len(points) < 10 else "")
+    for number, ((name, points), marker) in enumerate(zip((marks or {}).items(), "os^Dv*p", strict=False)):
+        fill = "none" if number else "black"  # the first is the model's own, and no other may hide it
+        axes.plot(*zip(*points, strict=True), marker, label=name, color="black", markerfacecolor=fill, markersize=7)
     if len(lines) + len(marks or {}) > 1:
         figure.legend(loc="outside upper center", ncols=3, fontsize=8, frameon=False, columnspacing=1)
     figure.savefig(picture := io.BytesIO(), format="png", dpi=160)

@@ -19,7 +19,7 @@ METHODS = {
 
 
 def alternatives(project: Project, found: Findings) -> dict[str, Any] | None:
-    """The plot of the verdict's measure against tokens, and a row for each point that was really generated."""
+    """The plot of the verdict's measure against tokens, and each other method's point at the nearest tokens."""
     rows = query_file(
         project, "tradeoffs", experiment=found.experiment, arm=found.arm, split=found.split, seed=found.seed
     )
@@ -30,12 +30,23 @@ def alternatives(project: Project, found: Findings) -> dict[str, Any] | None:
     def points(of: list[Record]) -> Points:
         return [(row["mean_tokens"], row[found.measure]) for row in of]
 
-    by_name = {name: [row for row in rows if row["name"] == name] for name in METHODS.values()}
-    lines = {name: points(own) for name, own in by_name.items() if len(own) > 1}
-    marks = {name: points(own) for name, own in by_name.items() if len(own) == 1}
-    marks["this model"] = points([found.judged])
-    picture = chart(lines, "output tokens", found.measure, marks, wide=True)
-    return {"picture": picture, "rows": [row for row in rows if not row["estimated"] or row["method"] == "best"]}
+    def distance(row: Record) -> tuple[bool, float]:
+        return row["estimated"], abs(row["mean_tokens"] - found.judged["mean_tokens"])
+
+    lines, marks, nearest = {}, {"this model": points([found.judged])}, []
+    for method, name in METHODS.items():
+        if not (own := [row for row in rows if row["method"] == method]):
+            continue
+        estimated = [row for row in own if row["estimated"]]
+        if len(own) == 1:
+            marks[name] = points(own)
+        else:
+            lines[name] = points(estimated or own)
+        if method == "cap" and len(estimated) < len(own):
+            marks["a fixed cap, generated"] = points([min(own, key=distance)])
+        if method != "stop":
+            nearest.append(min(own, key=distance))
+    return {"picture": chart(lines, "output tokens", found.measure, marks, wide=True), "rows": nearest}
 
 
 def cut_thoughts(project: Project, scope: dict[str, Any]) -> list[Record]:
