@@ -6,9 +6,10 @@ import shutil
 import pytest
 
 from tests.helpers import made_once, run, sql, tiny_experiment, write_csv, write_experiment
-from tests.release.stored import edit_experiment
+from tests.release.stored import edit_experiment, unpack
 from ton_pipeline import Model, TonError
 from ton_pipeline.cli.export import export_arm
+from ton_pipeline.data.examples import image_path
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.store.files import read_json
 
@@ -24,7 +25,8 @@ def train(project, model):
     words = zip(("Count", "Name", "Name", "Count"), kinds * 2, strict=True)
     rows += [(f"{word} {n + 7}?", *kind, "test") for n, (word, kind) in enumerate(words)]
     write_csv(project.root / "data/t.csv", [("question", "answer", "thought", "split"), *rows])
-    experiment["evaluate"] |= {"max_tokens": 24}
+    experiment["sft"] |= {"steps": 25, "learning_rate": 0.01}
+    experiment["evaluate"] |= {"max_tokens": 40}
     experiment["arms"] = {"ton": {}, "always-think": {"corpus": {"dropout": 0}}}
     write_experiment(project, experiment)
     run(project)
@@ -49,7 +51,7 @@ def table(text):
 def test_it_names_the_task_the_data_the_other_models_scores_and_the_limits(trained):
     text = card(trained)
     assert "on `data/t.csv`, which has 6 training examples" in text and "of the kind `number` or `text`" in text
-    assert "Decoding was greedy, with at most 24 output tokens" in text
+    assert "Decoding was greedy, with at most 40 output tokens" in text
     for name, arm, checkpoint in (
         ("this model", "ton", "sft"),
         ("the baseline, always-think", "always-think", "sft"),
@@ -60,6 +62,7 @@ def test_it_names_the_task_the_data_the_other_models_scores_and_the_limits(train
             trained, f"select accuracy, skip_rate, mean_tokens from skip_stats where {scope}"
         )
         assert f"| `test` | {name} | 4 | {accuracy:.1%} | {skips:.1%} | {tokens:.1f} |" in table(text)
+    assert len({line.split("|", 3)[3] for line in table(text)}) > 2
     assert "dial" not in text and read_json(trained.root / "out/ton.json")["threshold"] is None
 
 
@@ -75,7 +78,7 @@ def test_an_example_is_shown_as_text(exported):
 
 def test_after_an_edit_the_trained_model_is_exported_and_called_out_of_date(trained, capsys):
     before = card(trained, "before")
-    edit_experiment(trained, dataset={"path": "data/t.csv", "max_pixels": 5000}, evaluate={"max_tokens": 40})
+    edit_experiment(trained, dataset={"path": "data/t.csv", "max_pixels": 5000}, evaluate={"max_tokens": 50})
     run(trained, stages=["dataset"])
     capsys.readouterr()
     after = card(trained, "after")
@@ -98,3 +101,17 @@ def test_an_arm_that_never_ran_is_refused(trained):
     edit_experiment(trained, arms={"ton": {}, "new": {"corpus": {"dropout": 0.9}}})
     with pytest.raises(TonError, match="`ton run exp --arm new` makes it"):
         export_arm(trained, "exp", trained.root / "out", "new", None)
+
+
+def test_a_stale_arm_of_an_earlier_release_is_exported_with_its_objective(project):
+    export_arm(unpack("project-38717cb", project), "exp", folder := project.root / "again", "routed", None)
+    text = (folder / "README.md").read_text()
+    assert "out of date" in text and '"grpo.think_price": 0.1' in text and text.count("think_price") == 1
+    columns = "image_hash, question, mode, completion"
+    rows = sql(
+        project,
+        f"select distinct {columns} from history.final_predictions join history.examples using (example_id) "
+        "where arm = 'routed' order by all limit 3",
+    )
+    model = Model(folder)
+    assert [model.ask(image_path(project, row[0]), *row[1:3]).completion for row in rows] == [r[3] for r in rows] != []

@@ -1,6 +1,7 @@
 import csv
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -12,6 +13,8 @@ from tests.helpers import PreemptedError, write_csv
 from ton_pipeline.cli.app import app
 from ton_pipeline.errors import TonError
 from ton_pipeline.serving.answering import Answerer
+from ton_pipeline.serving.questions import QuestionReader
+from ton_pipeline.serving.settings import ExportSettings
 
 ADDED = ["answer", "thought", "skipped", "p_skip", "completion", "tokens", "frame", "kind", "content", "truncated"]
 ADDED += ["error"]
@@ -149,6 +152,18 @@ def test_a_conversation_is_asked_with_its_earlier_turns(predict, exported, image
     model, (out, _) = ton_pipeline.Model(exported("mixed")[1]), predict("t.jsonl")
     p_skips = [model.ask(images / "0.png", "How many dots?", history=each).p_skip for each in (history, [])]
     assert [row["p_skip"] for row in out] == pytest.approx(p_skips, rel=1e-3) != p_skips[::-1]
+
+
+def test_a_passage_joins_its_question_unless_training_left_it_out(exported):
+    settings, row = ExportSettings.read(exported("mixed")[1]), {"image": "0.png", "Context": "There are two dots here."}
+
+    def asked(row, unused=(), **named):
+        reader = QuestionReader(settings.model_copy(update={"unused": unused}), Path(), "t.csv", named=named)
+        return reader.read([row])[0].text
+
+    assert asked(row | {"question": "How many?"}) == "There are two dots here.\n\nHow many?"
+    assert asked(row | {"question": "How many?"}, unused=["context"]) == "How many?"
+    assert asked({"image": "0.png", "input": "How many?"}, question="input") == "How many?"
 
 
 def test_a_folder_is_a_table_of_its_images(predict, tmp_path, images):

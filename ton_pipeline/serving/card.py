@@ -97,4 +97,9 @@ def _training_keys(run: Evaluated) -> dict[str, Record]:
     keys = {name: run.scores.parameters[name] for name in ("corpus", "sft", "skip_sft") if name in run.stages}
     if "grpo" in run.stages:
         keys["grpo"] = {key: value for key, value in run.stages["grpo"].parameters["grpo"].items() if key not in PRICES}
-    return dict(name_only(keys))
+    return {name: _without_nulls(section) for name, section in name_only(keys).items()}
+
+
+def _without_nulls(section: Record) -> Record:
+    values = {key: _without_nulls(value) if isinstance(value, dict) else value for key, value in section.items()}
+    return {key: value for key, value in values.items() if value not in (None, {}, [])}

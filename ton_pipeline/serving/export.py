@@ -94,7 +94,7 @@ def _settings(run: Evaluated, source: ModelSource, wording: Template, examples: 
     questions = {example.question for example in training}
     labels = {"".join(question.rpartition(LABELS)[1:]) if LABELS in question else "" for question in questions}
     frames = {prompter.prompt(example, wording).frame for example in training if example.kind in SPATIAL}
-    dataset = DatasetParams.model_validate(stages["dataset"].parameters).dataset.common
+    dataset = DatasetParams.model_validate(stages["dataset"].parameters).dataset
     own_style = prompter.native and not {"sft", "grpo"} & set(stages)
     settings = ExportSettings(
         prompt=prompts[kinds[0]],
@@ -105,14 +105,15 @@ def _settings(run: Evaluated, source: ModelSource, wording: Template, examples: 
         question=min(questions) if len(questions) == 1 and repeatable else "",
         labels=min(labels) if len(labels) == 1 and repeatable else "",
         needs_image=all(example.images for example in training) and not own_style,
-        verbatim=dataset.golds == "optional",
+        verbatim=dataset.common.golds == "optional",
+        unused=[name for each in dataset.sources() for name in getattr(each, "unused", None) or ()],
         system=prompter.system,
         native=prompter.native,
         own_style=own_style,
         coordinates=prompter.coordinates,
         frame=min(frames) if len(frames) == 1 else None,
         image=run.params.image,
-        stored_pixels=dataset.max_pixels,
+        stored_pixels=dataset.common.max_pixels,
         pixel_range=stages["dataset"].metrics.get("pixel_range"),
         max_tokens=run.params.evaluate.max_tokens,
         threshold=None,

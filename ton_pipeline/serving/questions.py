@@ -13,7 +13,7 @@ from PIL import Image
 
 from ton_pipeline.data.checks import trim_question
 from ton_pipeline.data.files.cells import cell_text
-from ton_pipeline.data.records.columns import Columns, Roles, names_of
+from ton_pipeline.data.records.columns import Columns, Roles, column_name, names_of
 from ton_pipeline.data.records.image_cells import holds_image, read_images
 from ton_pipeline.data.records.layouts import flatten
 from ton_pipeline.data.records.options import letter_options, read_options
@@ -90,7 +90,10 @@ class QuestionReader:
         names = self._names(header := tuple(map(str, record)))
         try:
             written = {names[str(name)]: _plain(cell) for name, cell in record.items()}
-            flats = flatten(written, verbatim=self.settings.verbatim)
+            mapped = self.columns.named(names)
+            unused = set(map(column_name, self.settings.unused)).difference(*mapped.values())
+            shown = {name: cell for name, cell in written.items() if name not in unused}
+            flats = flatten(shown, verbatim=self.settings.verbatim, mapped=mapped)
             flats = flats[-1:] if flats[-1].from_conversation else flats  # its earlier questions are its history
             roles: Roles = self._roles(tuple(cells := flats[0].cells), header)
             self._names_images |= not self._present and any(map(holds_image, cells.values()))

@@ -50,6 +50,8 @@ class ExportSettings(BaseModel):
     """Every training example had one."""
     verbatim: bool = False
     """The dataset kept every word of its rows, as it does with `golds: optional`."""
+    unused: list[str] = []
+    """The columns that the dataset kept from the model."""
     system: str | None = None
     native: bool = False
     """The model thinks in the block that its own template knows, and replies without answer tags."""
