@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from tests.helpers import made_once, run, tiny_experiment, write_csv, write_experiment
+from tests.helpers import made_once, run, sql, tiny_experiment, write_csv, write_experiment
 from tests.serving.exports import in_process
 from ton_pipeline import Model
 from ton_pipeline.cli.export import export_arm
@@ -98,3 +98,16 @@ def test_the_content_is_the_whole_reply_in_its_own_words(folder):
     assert (message["content"], message["reasoning"]) == (None, "Double")
     message, *_ = scripted(folder, reply, chat_template_kwargs={"enable_thinking": False})
     assert (message["content"], message["skipped"]) == (reply, True)
+
+
+def test_a_reply_with_no_short_answer_has_content_and_no_answer(folder):
+    letter = "Dear all, we have come a long way this year. Keep going, and thank you for every late evening."
+    asked = [{"role": "user", "content": "Write a pep talk."}]
+    message, *_ = scripted(folder, f"<think>\nBe kind.\n</think>\n{letter}", messages=asked, max_tokens=200)
+    assert [message[name] for name in ("content", "answer", "kind")] == [letter, None, None]
+
+
+def test_by_default_a_question_gets_its_sampled_completion_of_the_evaluation(folder):
+    query = "select question, mode, completion from predictions join examples using (example_id)"
+    model, rows = Model(folder), sql(Project(folder.parent), query)
+    assert [model.ask(None, question, mode).completion for question, mode, _ in rows] == [row[2] for row in rows] != []

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ton_pipeline.answers import scoring
-from ton_pipeline.hashing import seed_of
+from ton_pipeline.answers.agreement import short_answer
+from ton_pipeline.engines.completions import evaluation_request, steering
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.packed.sequences import Engine, Generation, Request
 from ton_pipeline.serving.options import Options
@@ -20,8 +21,6 @@ class Answerer:
     def __init__(self, settings: ExportSettings, prompter: Prompter, engine: Engine) -> None:
         self._settings, self._prompter, self._engine = settings, prompter, engine
         self._forcing = prompter.forcing
-        # A model that no training has changed answers as its users know it, after what its template would write.
-        self._prefill = prompter.encode(prompter.block.prefill) if settings.own_style else ()
 
     def replies(self, asked: Sequence[Asked], options: Options, *, score_skips: bool = True) -> list[Reply]:
         """`options` are those of `Options.for_export`.
@@ -46,14 +45,14 @@ class Answerer:
         ]
 
     def _request(self, asked: Asked, mode: str, options: Options) -> Request:
-        """The draws depend on the prompt too. With the same ones, a whole table would lean one way at each token."""
-        seed = seed_of(options.seed, asked.prompt.ids)
-        given = options.model_dump(include={"top_k", "top_p", "min_p"}, exclude_none=True)
-        cutoff = replace(self._prompter.cutoff, **{name: max(value, 0) for name, value in given.items()})
-        forced, banned = (self._prefill, ()) if mode == "auto" else self._forcing.steer(mode)
+        """With the seed of the evaluation, a question gets the random draws that it got there."""
+        forced, banned = steering(self._prompter, mode, untrained=self._settings.own_style)
         if not asked.may_think and mode != "think":  # the prompt holds the skip
             forced = ()
-        return Request(asked.prompt, seed, forced, banned, cutoff=cutoff)
+        request = evaluation_request(self._prompter, asked.prompt, forced, banned, options.seed)
+        given = options.model_dump(include={"top_k", "top_p", "min_p"}, exclude_none=True)
+        # Some clients write -1 for no `top_k`.
+        return replace(request, cutoff=replace(request.cutoff, **{name: max(n, 0) for name, n in given.items()}))
 
     def _generate(self, requests: list[Request], options: Options) -> list[Generation]:
         """A forced skip is scored whole, however low the limit."""
@@ -64,10 +63,10 @@ class Answerer:
         return [replace(each, ids=each.ids[:limit], truncated=each.truncated or len(each.ids) > limit) for each in made]
 
     def _read(self, asked: Asked, generation: Generation, p_skip: float | None) -> Reply:
-        native = self._settings.native
-        read = scoring.read(self._prompter.decode(generation.ids), asked.kind, native=native)
-        answer = read.text.strip() if read.bare else read.answer
-        if generation.truncated and (read.bare or native):  # no closing tag shows that such an answer is whole
+        text = self._prompter.decode(generation.ids)
+        read = scoring.read(text, asked.kind or "text", native=self._settings.native, question=asked.question)
+        answer = read.answer if asked.kind else short_answer(text, asked.question)
+        if generation.truncated and "</answer>" not in text:  # nothing shows that the answer is whole
             answer = None
         return Reply(
             answer=answer,

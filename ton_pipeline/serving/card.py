@@ -72,11 +72,7 @@ def _baseline(inventory: Inventory, run: Evaluated) -> Evaluated | None:
 def _scores(inventory: Inventory, run: Evaluated) -> list[Record]:
     scope = {"experiment": run.experiment, "arm": run.arm, "seed": run.seed, "output_key": run.scores.artifact.key}
     rows = rows_of(inventory.plan.project, "history.skip_stats", scope)
-    return list(
-        {
-            (row["checkpoint"], row["split"], row["mode"]): {"agreement": None, "stop_rate": None} | row for row in rows
-        }.values()
-    )
+    return list({(row["checkpoint"], row["split"], row["mode"]): row for row in rows}.values())
 
 
 def _shown(run: Evaluated, examples: list[Example]) -> list[tuple[Example, str]]:

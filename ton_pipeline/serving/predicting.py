@@ -31,7 +31,7 @@ class Reply:
     frame: Frame
     """The width and height in whose units a point is written."""
     kind: str | None = None
-    """The kind of answer that the model was asked for."""
+    """The kind of answer that the model was asked for, if any."""
     content: str | None = None
     """What a chat shows: the answer, or for a model that already thought, all that it wrote after the thought."""
     truncated: bool = False

@@ -23,7 +23,8 @@ MAX_CHARACTERS, MAX_TURNS = 1_000_000, 1_000
 
 class Asked(NamedTuple):
     prompt: Prompt
-    kind: str
+    kind: str | None
+    """None for a model that is asked as its base model is, where nothing says what kind of answer to expect."""
     question: str
     may_think: bool
     """False where the model's own switch is off, as the caller or the messages asked."""
@@ -60,7 +61,9 @@ class PromptMaker:
                 f"the prompt has {len(prompt.ids):,} tokens and the reply up to {max_tokens:,}, "
                 f"too many for the model's context of {prompter.context:,}"
             )
-        return Asked(prompt, kind, text, thinking and not prompter.chat.shuts_off_thinking(prompt.text))
+        has_kind = options.kind or not (settings.own_template and (settings.verbatim or settings.prompts))
+        may_think = thinking and not prompter.chat.shuts_off_thinking(prompt.text)
+        return Asked(prompt, kind if has_kind else None, text, may_think)
 
     def _check(self, question: Question, text: str) -> None:
         needs_image = self._settings.needs_image
