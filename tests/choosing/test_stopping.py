@@ -12,10 +12,11 @@ import yaml
 
 from tests.choosing import overthinker
 from tests.helpers import artifact, made_once, model_source, nodes, not_fresh, plan, run, sql, write_experiment
-from tests.serving.exports import NEEDS_VLLM, VLLM, VLLM_ON_A_CPU
+from tests.serving.exports import NEEDS_VLLM, VLLM, VLLM_ON_A_CPU, bare_asker, in_process
 from ton_pipeline.choosing import stop_editor
 from ton_pipeline.choosing.settling import stray_tag_rate
 from ton_pipeline.choosing.thought import Thought
+from ton_pipeline.cli.export import export_arm
 from ton_pipeline.engines.vllm_offline import vllm_environment
 from ton_pipeline.project import Project, recipes
 from ton_pipeline.results.publishing import publish
@@ -211,6 +212,24 @@ def test_vllm_labels_thoughts_as_our_decoder_does(project, overthinking, python,
     run(project, stages=["dataset", "stops"])
     assert artifact(project, "stops").metrics["engine"] == "vllm"
     assert_labelled_as_taught(project)
+
+
+def test_its_adapter_is_served_as_evaluated_and_its_card_tells_of_stops(project, copy, overthinking):
+    export_arm(project, "exp", folder := project.root / "out", None, None, adapter=True)
+    assert (folder / "chat_template.jinja").read_bytes() == (overthinking / "chat_template.jinja").read_bytes()
+    answer, in_peft = in_process(folder), bare_asker(folder, overthinking)
+    asked = "select question, completion from predictions join examples using (example_id) where arm = 'stopping'"
+    torch.manual_seed(0)
+    for question, completion in sql(project, f"{asked} order by example_id limit 8"):
+        message = answer(messages=[{"role": "user", "content": question}], seed=0)["choices"][0]["message"]
+        assert (message["completion"], message["content"]) == (completion, overthinker.reply(question[5], question[-1]))
+        assert_stopped_in_time(question, in_peft(question))
+    ((agreement, skips, stops),) = sql(
+        project, "select agreement, skip_rate, stop_rate from skip_stats where arm = 'stopping'"
+    )
+    card = (folder / "README.md").read_text()
+    assert "| Agreement | Skips | Stops |" in card and f"| {agreement:.1%} | {skips:.1%} | {stops:.1%} |" in card
+    assert "| the base model |" in card and stops > 0
 
 
 def assert_stopped_in_time(question, text):
