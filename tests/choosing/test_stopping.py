@@ -12,7 +12,7 @@ import yaml
 
 from tests.choosing import overthinker
 from tests.helpers import artifact, made_once, model_source, nodes, not_fresh, plan, run, sql, write_experiment
-from tests.serving.exports import NEEDS_VLLM, VLLM, VLLM_ON_A_CPU, bare_asker, in_process
+from tests.serving.exports import NEEDS_VLLM, VLLM, VLLM_ON_A_CPU, bare_asker, in_process, in_vllm
 from ton_pipeline.choosing import stop_editor
 from ton_pipeline.choosing.settling import stray_tag_rate
 from ton_pipeline.choosing.thought import Thought
@@ -216,7 +216,7 @@ def test_vllm_labels_thoughts_as_our_decoder_does(project, overthinking, python,
 
 def test_its_adapter_is_served_as_evaluated_and_its_card_tells_of_stops(project, copy, overthinking):
     export_arm(project, "exp", folder := project.root / "out", None, None, adapter=True)
-    assert (folder / "chat_template.jinja").read_bytes() == (overthinking / "chat_template.jinja").read_bytes()
+    assert len(list(folder.iterdir())) == 4  # the adapter's two, the card and ton.json
     answer, in_peft = in_process(folder), bare_asker(folder, overthinking)
     asked = "select question, completion from predictions join examples using (example_id) where arm = 'stopping'"
     torch.manual_seed(0)
@@ -230,6 +230,14 @@ def test_its_adapter_is_served_as_evaluated_and_its_card_tells_of_stops(project,
     card = (folder / "README.md").read_text()
     assert "| Agreement | Skips | Stops |" in card and f"| {agreement:.1%} | {skips:.1%} | {stops:.1%} |" in card
     assert "| the base model |" in card and stops > 0
+
+
+@pytest.mark.parametrize("python", [pytest.param(VLLM, id="vllm", marks=NEEDS_VLLM)])
+def test_its_adapter_stops_on_vllm_with_the_cards_program(project, copy, overthinking, python):
+    export_arm(project, "exp", folder := project.root / "out", None, None, adapter=True)
+    asked = sql(project, "select question from examples where split = 'test' order by example_id limit 8")
+    for (question,), text in zip(asked, in_vllm(folder, asked, overthinking), strict=True):
+        assert_stopped_in_time(question, text)
 
 
 def assert_stopped_in_time(question, text):

@@ -43,7 +43,7 @@ sys.modules["ton_pipeline"] = None
 folders, options, asked = json.loads(sys.argv[1])
 exec(re.search("```python\\n(.*?)```", open(folders[0] + "/README.md").read(), re.DOTALL)[1])
 ask = load(*folders, **options)
-print(json.dumps([ask(Image.open(image), question) for image, question in asked]))
+print(json.dumps([ask(*map(Image.open, images), question) for *images, question in asked]))
 """
 
 

@@ -32,7 +32,7 @@ def test_the_export_answers_as_it_was_evaluated(project, tiny, family):
         project.root / "data/t.csv",
         [r[not sees :] for r in [("image", "question", "answer", "thought", "split"), *rows]],
     )
-    experiment["sft"] |= {"steps": 8, "learning_rate": 0.01}
+    experiment["sft"] |= {"steps": 30, "learning_rate": 0.01}
     experiment["grpo"] |= {"steps": 1, "generations": 4, "think_price": 0.1, "max_tokens": 40}
     experiment["evaluate"] |= {"checkpoints": ["grpo"], "splits": ["test"], "max_tokens": 40}
     write_experiment(project, experiment)

@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from tests.helpers import made_once, run, sql, tiny_experiment, write_csv, write_experiment
+from tests.helpers import made_once, plan, run, sql, tiny_experiment, write_csv, write_experiment
 from tests.serving.exports import in_process
 from ton_pipeline import Model
 from ton_pipeline.cli.export import export_arm
@@ -13,6 +13,7 @@ from ton_pipeline.packed.sequences import Cutoff, Generation
 from ton_pipeline.project import Project
 from ton_pipeline.serving.chat import Chat
 from ton_pipeline.serving.loading import Export
+from ton_pipeline.stages.baseline import with_pinned_baseline
 
 HISTORY = [
     {"role": "system", "content": "You are a tutor. End with 'Final answer: N'."},
@@ -30,6 +31,7 @@ def folder(shared, tiny):
         rows = [(f"My secret {n}?", answer, "test") for n, answer in enumerate(["1", "cat"])]
         write_csv(root / "data/t.csv", [("question", "answer", "split"), *rows])
         write_experiment(project, experiment | {"dataset": {"path": "data/t.csv"}})
+        with_pinned_baseline(plan(project), "exp")
         run(project)
         export_arm(project, "exp", root / "export", None, None)
 

@@ -50,8 +50,9 @@ def export(inventory: Inventory, node: Node, folder: Path, *, adapter: bool = Fa
             save_adapter(source, run.checkpoint, settings.base, draft)
         else:
             source.load(run.checkpoint).save_pretrained(draft)
-        _save_generation_config(source, settings, draft)
-        save_processor(source.prompter, settings, draft)
+        if not (settings.base and settings.own_template and not source.prompter.sees):  # else the base model's do
+            _save_generation_config(source, settings, draft)
+            save_processor(source.prompter, settings, draft)
         (draft / FILE).write_text(settings.model_dump_json(), encoding="utf-8")
         (draft / "README.md").write_text(card, encoding="utf-8")
         for weights in draft.glob("*.safetensors"):  # safetensors writes them for their owner alone
@@ -95,7 +96,9 @@ def _settings(run: Evaluated, source: ModelSource, wording: Template, examples: 
     labels = {"".join(question.rpartition(LABELS)[1:]) if LABELS in question else "" for question in questions}
     frames = {prompter.prompt(example, wording).frame for example in training if example.kind in SPATIAL}
     dataset = DatasetParams.model_validate(stages["dataset"].parameters).dataset
-    own_style = prompter.native and not {"sft", "grpo"} & set(stages)
+    # Where the template opens the block, only a model that was evaluated after that opening can keep it.
+    opens_alike = not prompter.block.prefill or run.checkpoint == "base" or run.params.only_edited
+    own_style = prompter.native and opens_alike and not {"sft", "grpo"} & set(stages)
     settings = ExportSettings(
         prompt=prompts[kinds[0]],
         kind=kinds[0],
