@@ -4,15 +4,18 @@ from pathlib import Path
 
 import dagster as dg
 import pytest
+import yaml
 
-from tests.helpers import nodes, not_fresh, run, tiny_experiment, ton, write_csv, write_experiment
+from tests.helpers import nodes, not_fresh, plan, run, tiny_experiment, ton, write_csv, write_experiment
 from ton_assets.launch import dagster_home
 from ton_pipeline.capacity.trial import HELD_OUT, Trial, draw_sample, scratch_project, shortened, working_seconds
 from ton_pipeline.data.examples import read_examples
 from ton_pipeline.errors import TonError
 from ton_pipeline.example import Example
+from ton_pipeline.project import recipes
 from ton_pipeline.runtime.materialize import materialize
 from ton_pipeline.runtime.outputs import Outputs
+from ton_pipeline.stages.baseline import with_pinned_baseline
 
 
 def examples(**images):
@@ -82,6 +85,23 @@ def test_a_projection_scales_only_the_steps_and_counts_each_real_output_once(pro
     assert added == pytest.approx({"exp/thoughts": 0, "exp/short/sft": 2 * 27, "exp/long/sft": 2 * 297})
     assert not_fresh(project) == stale
     assert not any(node.placement.report_to for node in trial.nodes.values())
+
+
+def test_a_trial_projects_the_stages_of_a_model_that_thinks_from_prompts_with_no_golds(project, tiny):
+    write_csv(project.root / "prompts.csv", [("question",), *((f"What is {n} + 1?",) for n in range(20))])
+    experiment = yaml.safe_load(recipes()["thinking-model"].read_text()) | {"model": str(tiny("smollm3"))}
+    experiment["dataset"]["path"], experiment["evaluate"]["max_tokens"] = "prompts.csv", 8
+    write_experiment(project, experiment | {"precision": "float32"})
+    planned = with_pinned_baseline(plan(project), "exp").nodes["exp"]
+    run(project, stages=["dataset"])
+    whole = read_examples(project, Outputs(project).find(planned[0]))
+    sample = draw_sample(planned, whole, 2, only_timed=True)
+    trial = Trial(
+        scratch_project(project, project.state / "trial", planned[0], sample), shortened(planned, {}), whole, sample
+    )
+    for node in trial.nodes.values():
+        materialize(trial.scratch, node, lambda event: None)
+    assert {"stops", "choice", "predictions"} <= {node.stage.name for node in trial.projected_seconds({})}
 
 
 @pytest.mark.slow

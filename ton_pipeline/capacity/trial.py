@@ -88,7 +88,12 @@ def shortened(nodes: list[Node], edits: Mapping[str, Any]) -> dict[Node, Node]:
     """Each node with its stage's `trial_edits` and these `edits`. It evaluates on `HELD_OUT`, and tells no tracker."""
     short: dict[Node, Node] = {}
     for node in nodes:
-        own_edits = {**node.stage.trial_edits(node.params), "evaluate.splits": [HELD_OUT], **edits}
+        own_edits = {
+            **node.stage.trial_edits(node.params),
+            "evaluate.splits": [HELD_OUT],
+            "splits": [HELD_OUT],
+            **edits,
+        }
         short[node] = replace(
             node,
             params=edited(node.params, own_edits),

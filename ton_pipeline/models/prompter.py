@@ -52,9 +52,7 @@ class Prompter:
         system: str | None = None,
         thinks: bool | None = None,
         date: datetime.date | None = None,
-        taught_tags: bool = False,
     ) -> None:
-        """`taught_tags` says that the weights have learned TON's tags, whatever block their template has."""
         self.config, self.processor = _load(folder, remote_code=remote_code)
         self.image_id = image_token(self.config)
         self.sees = self.image_id != NO_IMAGE
@@ -71,7 +69,7 @@ class Prompter:
         self.never_sampled = placeholders(self.config)
         self._images = ImageTokens(self.processor)
 
-        self.chat = ChatFormat(self.processor, thinks=False if taught_tags else thinks, date=date)
+        self.chat = ChatFormat(self.processor, thinks=thinks, date=date)
         self.block, self.native, self.control = self.chat.block, self.chat.block.native, self.chat.control
         self.system = system
         self._system_turns = [Turn("system", system)] if system else []
@@ -88,16 +86,15 @@ class Prompter:
 
     @classmethod
     def of(cls, folder: Path, params: ModelParams, *, taught_tags: bool = False) -> Self:
-        """The prompter that a stage's parameters ask for."""
+        """For a stage. With `taught_tags` the weights have learned TON's tags, whatever block their template has."""
         return cls(
             folder,
             params.image,
             params.prompt.coordinates,
             remote_code=params.trust_remote_code,
             system=params.prompt.system,
-            thinks=params.prompt.thinks,
+            thinks=False if taught_tags else params.prompt.thinks,
             date=params.prompt.date,
-            taught_tags=taught_tags,
         )
 
     def encode(self, text: str) -> Ids:

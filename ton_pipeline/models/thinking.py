@@ -3,11 +3,9 @@
 import re
 from pathlib import Path
 
-from ton_pipeline.models.pinned_facts import PROCESSOR_FILES, pin_fact, pinned_fact, template_sources
+from ton_pipeline.models.pinned_facts import pin_fact, pinned_fact, template_sources
 from ton_pipeline.project import Project
 from ton_pipeline.runtime.experiment.settings import Image, Settings
-
-__all__ = ["INFERRED", "PROCESSOR_FILES", "THINKING_WORDS", "already_thinks", "pin_thinking", "pinned_thinking"]
 
 THINKING_WORDS = "think|thought|reason"
 """Switches, tags and a reply's field for its thought are all named with one of these."""
