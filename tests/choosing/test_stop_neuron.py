@@ -16,19 +16,20 @@ def test_it_closes_the_block_above_its_threshold_and_adds_nothing_below(project,
     source = model_source(project, tiny(family))
     prompter = source.prompter
     if not prompter.sees or family == "gemma4":  # a norm after the MLP bounds its output by the width's root
-        prompter.config.get_text_config().hidden_size = 128
+        prompter.config.get_text_config().hidden_size = 512
     torch.manual_seed(0)
     model = source.runnable(auto_class(prompter.config).from_config(prompter.config).eval().requires_grad_(False))
     prompt = prompter.prompt(example(project.root, 0, images=int(prompter.sees)), think_prompt)
-    ids, closing = prompter.encode("abcdefghijkl"), paragraphs_of(prompter).closing
-    last = activations.last_layer(model, prompter.forcing.opening)
-    hidden_TH = activations.at_positions(model, [(prompt, ids)], [range(len(ids))], last.entry)
+    closing, ending = paragraphs_of(prompter).closing, paragraphs_of(prompter).ending
+    thoughts = [(prompt, prompter.encode(letter * 20) + ending) for letter in "abcdefgh"]
+    last = activations.last_layer(model, ending)
+    hidden_TH = activations.at_positions(model, thoughts, [[len(ids)] for _, ids in thoughts], last.entry)
 
     def closing_log_probs():
-        rows = [(prompt, (*ids[:at], closing)) for at in range(len(ids))]
+        rows = [(prompt, (*ids, closing)) for _, ids in thoughts]
         return torch.stack([own[-1] for own in model.log_probs(model.model, rows, temperature=0.005)])
 
-    score_T = torch.tensor([0.0, 0.7, 1.3, 9.0] * 3).double()
+    score_T = torch.tensor([0.0, 0.7, 1.3, 9.0] * 2).double()
     inverse_HT = torch.linalg.pinv(last.before(hidden_TH).double())
     slot = Slot(last, hidden_TH)
     slot.silence()

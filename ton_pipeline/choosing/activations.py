@@ -36,11 +36,12 @@ class _Pass(NamedTuple):
     run: Callable[[], object]
 
 
-def last_layer(model: Model, opening: Ids) -> LastLayer:
+def last_layer(model: Model, before: Ids) -> LastLayer:
+    """For the positions that come right after those tokens. Only Gemma 4's last layer reads the token itself."""
     decoder = model.language_model
     last = LastLayer(decoder, model.model.get_output_embeddings())
     if getattr(decoder, "hidden_size_per_layer_input", 0):
-        token_11 = torch.tensor([opening[-1:]], device=model.model.device)
+        token_11 = torch.tensor([before[-1:]], device=model.model.device)
         own = decoder.project_per_layer_inputs(decoder.embed_tokens(token_11), decoder.get_per_layer_inputs(token_11))
         last.token_input_P = own[0, 0, -1]
     return last

@@ -126,7 +126,7 @@ class SkipEditor:
 
     def _rows(self, examples: list[int]) -> list[Row]:
         """Both completions of each as tokens again. A forced start keeps its own, which the text might not give."""
-        prompter, rows = self._prompter, []
+        prompter, rows = self._prompter, list[Row]()
         for n in examples:
             for mode in MODES:
                 forced = prompter.forcing.steer(mode)[0]

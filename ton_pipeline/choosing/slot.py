@@ -31,7 +31,7 @@ class Slot:
         )
         effect_I = use_I * mlp.down_proj.weight.float().square().sum(0)
         effect_I[[slot.index for slot in taken]] = torch.inf
-        self.index = int(effect_I.argmin())
+        self.index: int = int(effect_I.argmin())
         self._before = self._copies()
 
     def weights(self) -> dict[str, Tensor]:

@@ -45,7 +45,7 @@ class StopEditor:
         progress: Callable[[str, int, int], None],
     ) -> None:
         self._prompter, self._progress, self._closing = prompter, progress, paragraphs_of(prompter).closing
-        self._last = activations.last_layer(model, prompter.forcing.opening)
+        self._last = activations.last_layer(model, paragraphs_of(prompter).ending)
         self._fitted = [thought for thought in thoughts if thought.fitted]
         self._thoughts = self._fitted + [thought for thought in thoughts if not thought.fitted and thought.points]
 
@@ -121,7 +121,7 @@ class StopEditor:
 
     def _sample(self) -> tuple[Tensor, Tensor]:
         """The first stored hidden states, and which of them are points. Some are, unless no thought has any."""
-        hidden, is_point = [], []
+        hidden, is_point = list[Tensor](), list[Tensor]()
         for states in self._files:
             if sum(map(len, hidden)) < CHECKED or (states.weight_T.any() and not torch.cat(is_point).any()):
                 hidden.append(states.hidden_TH)

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ton_pipeline.engines.completions import Generating, evaluation_request, steering
@@ -17,7 +17,7 @@ Seconds = dict[str, float]
 
 
 def latencies(
-    generating: Generating, prompts: dict[str, Prompt], modes: Sequence[str], cache: Path
+    generating: Generating, prompts: Mapping[str, Prompt], modes: Sequence[str], cache: Path
 ) -> dict[str, Seconds]:
     """Each request is the evaluation's own, with its seed, so it writes the completion that was evaluated."""
     if not prompts:

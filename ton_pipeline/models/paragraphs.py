@@ -27,6 +27,8 @@ class Paragraphs:
     def __init__(self, prompter: Prompter) -> None:
         self._prompter = prompter
         self._endings = ("\n\n",) if prompter.native else (".", "\n")
+        self.ending = prompter.encode(self._endings[0])
+        """The usual tokens before a point."""
         self.closing: int = prompter.encode(prompter.block.tags[1])[0]
         """The token that ends a thought, which is the first of the closing tag."""
 

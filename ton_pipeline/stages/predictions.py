@@ -13,6 +13,7 @@ from ton_pipeline.example import Example
 from ton_pipeline.runtime.footprint import Footprint
 from ton_pipeline.runtime.job import Job, Metrics
 from ton_pipeline.runtime.params import PromptedParams
+from ton_pipeline.runtime.plan import Node
 from ton_pipeline.runtime.planner import Scope
 from ton_pipeline.runtime.stage import Planned, Preview, Stage
 from ton_pipeline.runtime.store.tables import FLAG, INT, REAL, TEXT, Record, Table
@@ -83,7 +84,7 @@ class PredictionsStage(Stage[PredictionsParams]):
             "grpo": nodes.get("choice") or nodes.get("grpo"),
             "choice": nodes.get("choice"),
         }
-        checkpoints = {name: trained[name] for name in trained if name in evaluate.checkpoints}
+        checkpoints: dict[str, Node | None] = {name: trained[name] for name in trained if name in evaluate.checkpoints}
         stops = nodes.get("stops") if checkpoints.keys() & set(EDITED) else None
         params = PredictionsParams(
             **scope.model(),
