@@ -1,6 +1,6 @@
 """The workload `stops`: the answer after each paragraph of some thoughts, in one pass and by the plain loop.
 
-Both sides decode the same scripted thoughts token by token, and then the model's own answers.
+Both sides take all the prompts as one batch, and decode the same scripted thoughts and then the model's own answers.
 """
 
 import random
@@ -41,20 +41,25 @@ class Labelling:
 
     @torch.no_grad()
     def in_a_loop(self, engine: GenerateEngine) -> Labels:
-        """For each prompt, transformers generates the thought, and is then prompted again at each paragraph."""
-        prompter, model, labels = self._prompter, engine.model, []
-        for prompt, script in zip(self._prompts, self._thoughts, strict=True):
-            (thought,) = engine.generate([Request(prompt, forced=script)], len(script) + 1, 0)
-            inputs = prompter.inputs([prompt.text], [prompt.images], return_tensors="pt").to(model.device)
-            labels.append(answers := list[Ids]())
-            for point in self._points:
-                ids_1T = torch.tensor([prompt.ids + thought.ids[:point] + self._cue], device=model.device)
-                output_1T = model.generate(
-                    **{**inputs, "input_ids": ids_1T, "attention_mask": torch.ones_like(ids_1T)},
-                    max_new_tokens=ANSWER_TOKENS,
-                    do_sample=False,
-                    eos_token_id=sorted(prompter.end_ids),
-                    suppress_tokens=prompter.never_sampled or None,
-                )
-                answers.append(tuple(output_1T[0, ids_1T.shape[1] :].tolist()))
+        """transformers generates the thoughts, and is then prompted again at each paragraph."""
+        prompter, model, prompts = self._prompter, engine.model, self._prompts
+        requests = [Request(prompt, forced=script) for prompt, script in zip(prompts, self._thoughts, strict=True)]
+        thoughts = engine.generate(requests, self._points[-1] + 1, 0)
+        texts, images = [prompt.text for prompt in prompts], [prompt.images for prompt in prompts]
+        inputs = prompter.inputs(texts, images, padding=True, return_tensors="pt").to(model.device)
+        labels: Labels = [[] for _ in prompts]
+        for point in self._points:
+            added_BC = torch.tensor([thought.ids[:point] + self._cue for thought in thoughts], device=model.device)
+            ids_BT = torch.cat([inputs["input_ids"], added_BC], dim=1)
+            mask_BT = torch.cat([inputs["attention_mask"], torch.ones_like(added_BC)], dim=1)
+            output_BT = model.generate(
+                **{**inputs, "input_ids": ids_BT, "attention_mask": mask_BT},
+                max_new_tokens=ANSWER_TOKENS,
+                do_sample=False,
+                eos_token_id=sorted(prompter.end_ids),
+                suppress_tokens=prompter.never_sampled or None,
+            )
+            for answers, ids in zip(labels, output_BT[:, ids_BT.shape[1] :].tolist(), strict=True):
+                end = next((at + 1 for at, token in enumerate(ids) if token in prompter.end_ids), None)
+                answers.append(tuple(ids[:end]))
         return labels
