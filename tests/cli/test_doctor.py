@@ -18,7 +18,7 @@ def scratch(tmp_path, monkeypatch):
 
 
 def passed(output):
-    return set(re.findall(r"^  ok +(\w+)", output, re.MULTILINE))
+    return set(re.findall(r"^  ok +(?:\w+/)?(\w+)", output, re.MULTILINE))
 
 
 def test_the_version_is_the_packages():

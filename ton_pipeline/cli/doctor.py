@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -27,6 +28,7 @@ from ton_pipeline.runtime.planner import plan_project
 from ton_pipeline.runtime.workers import devices
 from ton_pipeline.runtime.workers.notices import fallbacks_to
 from ton_pipeline.stages import STAGES
+from ton_pipeline.stages.baseline import with_pinned_baseline
 
 PACKAGES = ("ton-pipeline", "torch", "transformers", "trl", "peft", "dagster", "duckdb", "vllm", "ray", "bitsandbytes")
 VLLM_PACKAGES = ("vllm", "torch", "transformers")
@@ -91,7 +93,7 @@ def _examine(project: Project, engine: str, vllm_python: Path | None, log: Path,
         with fallbacks_to(fallbacks.setdefault):
             for step, work in _steps(project, engine, vllm_python, report):
                 work()
-                say(f"  ok      {step:12}{time.monotonic() - start:4.0f} s")
+                say(f"  ok      {step:24}{time.monotonic() - start:4.0f} s")
                 start, logged = time.monotonic(), log.stat().st_size
     except Exception as error:
         say(f"  FAILED  {step}")
@@ -110,15 +112,16 @@ def _steps(
 ) -> Iterator[tuple[str, Callable[[], object]]]:
     """The stages share this process and one start of vLLM, since a start takes far longer than their work."""
     yield "model", lambda: _write_project(project, engine, vllm_python)
-    from ton_pipeline.engines.factory import one_vllm
+    from ton_pipeline.engines.factory import RequestLimits, one_vllm
     from ton_pipeline.results.report.page import write_report
 
-    nodes = plan_project(project, STAGES).nodes_of("doctor")
+    nodes = with_pinned_baseline(plan_project(project, STAGES), "doctor").nodes_of("doctor")
     yield "dagster", lambda: _run_the_dataset_on_dagster(project)
     yield "preflight", lambda: preflight(project, nodes)
-    with one_vllm():
+    with one_vllm() as vllm:
+        vllm.reserve(RequestLimits(tokens=1024, images=1))
         for node in nodes:
-            yield node.stage.name, functools.partial(materialize, project, node, report)
+            yield node.asset.removeprefix("doctor/"), functools.partial(materialize, project, node, report)
     yield "warehouse", lambda: publish(project)
     yield "report", lambda: write_report(project, "doctor")
 
@@ -126,7 +129,8 @@ def _steps(
 def _write_project(project: Project, engine: str, vllm_python: Path | None) -> None:
     from ton_pipeline.bench.random_qwen import save_random_qwen
 
-    save_random_qwen(project.root / "model", width=128, vision_width=64, head=64)  # vLLM has no narrower heads
+    sizes: dict[str, Any] = {"width": 128, "vision_width": 64, "head": 64}  # vLLM has no kernels for narrower heads
+    save_random_qwen(project.root / "model", "qwen3_vl", template="qwen3_5_think", think_tokens=True, **sizes)
     experiment = yaml.safe_load(Path(__file__).with_name("doctor.yaml").read_text(encoding="utf-8"))
     for section in ("thoughts", "grpo", "evaluate"):
         experiment.setdefault(section, {})["engine"] = engine

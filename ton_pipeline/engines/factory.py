@@ -80,11 +80,17 @@ class _OfflineEngine:
         self._engine: VllmEngine | None = None
         self._limits, self._weights = RequestLimits(0, 0), Path()
 
-    def at(self, source: ModelSource, settings: Vllm, weights: Path, limits: RequestLimits) -> VllmEngine:
-        if limits.tokens > self._limits.tokens or limits.images > self._limits.images:
+    def reserve(self, limits: RequestLimits) -> None:
+        """Makes room for such requests too. An engine that has too little starts again."""
+        wider = RequestLimits(max(limits.tokens, self._limits.tokens), max(limits.images, self._limits.images))
+        if wider != self._limits:
             self.close()
+        self._limits = wider
+
+    def at(self, source: ModelSource, settings: Vllm, weights: Path, limits: RequestLimits) -> VllmEngine:
+        self.reserve(limits)
         if self._engine is None:
-            self._engine, self._limits = vllm_engine(source, settings, weights, limits, 0), limits
+            self._engine = vllm_engine(source, settings, weights, self._limits, 0)
         elif weights != self._weights:
             self._engine.use(weights)
         self._weights = weights
