@@ -90,7 +90,8 @@ def _shown(run: Evaluated, examples: list[Example]) -> list[tuple[Example, str]]
 
 def _training_keys(run: Evaluated) -> dict[str, Record]:
     """Each training stage's section. A price is left out of GRPO's, since it is the objective of the choice."""
-    keys = {name: run.scores.parameters[name] for name in ("corpus", "sft", "skip_sft") if name in run.stages}
+    stages = ["corpus", "sft", "skip_sft"]
+    keys = {name: run.scores.parameters[name] for name in stages if name in run.stages}
     if "grpo" in run.stages:
         keys["grpo"] = {key: value for key, value in run.stages["grpo"].parameters["grpo"].items() if key not in PRICES}
     return {name: _without_nulls(section) for name, section in name_only(keys).items()}

@@ -121,7 +121,8 @@ class ChatRequest(Options):
         if switched and self.mode not in ("auto", switched):
             raise TonError(f"`enable_thinking` asks for the mode `{switched}`, and `mode` for `{self.mode}`")
         own = self.model_dump(include=set(Options.model_fields))
-        return Options(**own | {"mode": switched or self.mode, "kind": self.kind or self.chat_template_kwargs.kind})
+        kind = self.kind or self.chat_template_kwargs.kind
+        return Options.model_validate(own | {"mode": switched or self.mode, "kind": kind})
 
     def question(self, image_hosts: Collection[str]) -> Question:
         *history, last = (message.turn for message in self.messages)
