@@ -19,10 +19,10 @@ commands:
   doctor: --vllm-python
 python:
   Completion: text thought answer bare
-  Example: example_id split images question answer kind thought? columns?
+  Example: example_id split images question answer kind thought? columns? history?
   Model: folder trust_remote_code? base?
   Reply: answer thought skipped p_skip completion tokens frame kind? content? truncated?
-  Row: images question answer thought? split? columns? kind? group? where? problem? options?
+  Row: images question answer thought? split? columns? kind? group? where? problem? options? history?
   open_project: folder?
   OpenProject.run: self experiment until? arms? set?
   OpenProject.status: self experiment?
