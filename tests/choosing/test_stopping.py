@@ -17,7 +17,10 @@ from ton_pipeline.choosing import stop_editor
 from ton_pipeline.choosing.settling import stray_tag_rate
 from ton_pipeline.choosing.thought import Thought
 from ton_pipeline.cli.export import export_arm
+from ton_pipeline.engines.completions import predict
+from ton_pipeline.engines.factory import local_engine
 from ton_pipeline.engines.vllm_offline import vllm_environment
+from ton_pipeline.example import Example
 from ton_pipeline.project import Project, recipes
 from ton_pipeline.results.publishing import publish
 from ton_pipeline.runtime.materialize import materialize
@@ -127,6 +130,27 @@ def test_the_labels_need_no_gold(learned):
     assert_labelled_as_taught(learned)
     assert artifact(learned, "stops").metrics["no_short_answer_rate"] == pytest.approx(0.25, abs=0.02)
     assert sql(learned, "select count(*) from predictions where elicited") == [(0,)]  # the box that a letter gets
+
+
+def test_a_stop_earns_nothing_by_the_cap_on_a_thought_that_was_cut_off(project, overthinking):
+    experiment = the_recipe(project, overthinking, {"train": 4, "test": 4})
+    experiment["evaluate"]["max_tokens"] = 22
+    write_experiment(project, experiment)
+    run(project, stages=["dataset", "stops"])
+    assert sql(project, "select bool_and(truncated), count(answer), max(correct) from whole_thoughts") == [
+        (True, 0, False)
+    ]
+    graded = "select distinct correct, settled, loss from stops where correct is not null order by 1"
+    assert sql(project, graded) == [(False, False, 1), (True, True, 0)]
+
+
+def test_it_is_asked_for_its_answer_only_where_no_rule_finds_one(project, overthinking):
+    source = model_source(project, overthinking)
+    rows = [Example("", "test", (), f"klmn {level}3333", "", "text") for level in ("aa", "ww")]
+    asked = [{"auto": source.prompter.prompt(row, lambda each, _: each.question)} for row in rows]
+    boxed, letter = (each["auto"] for each in predict(local_engine(source), source.prompter, asked, 112, seed=0))
+    assert "asked" not in boxed
+    assert letter["asked"] in list("01234")
 
 
 def test_the_stop_is_put_beside_its_alternatives(learned):
