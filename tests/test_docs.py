@@ -80,6 +80,8 @@ def test_the_commands_run(project, tiny, monkeypatch, capsys):
                 words[1] = "shapes"
             if words[0] == "export":
                 shutil.rmtree(words[2], ignore_errors=True)
+            if words[0] == "init":
+                (project.root / "experiments" / f"{words[1]}.yaml").unlink(missing_ok=True)
             for flag in {"--out", "--project"} & set(words):
                 words[words.index(flag) + 1] = (
                     "." if flag == "--project" else f"{page.stem}-{words[words.index(flag) + 1]}"
@@ -97,3 +99,13 @@ def test_links_lead_somewhere():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https)([^)#]+)", page.read_text())]
     assert links
     assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_links_to_sections_lead_to_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([\w/.]*)#([^)]+)", page.read_text())]
+    assert links
+    assert [link for link in links if link[2] not in anchors(link[0].parent / (link[1] or link[0].name))] == []

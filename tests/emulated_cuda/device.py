@@ -89,7 +89,9 @@ def _tolist(tensor):
 
 
 def _patch_tensors():
+    deepcopy = torch.Tensor.__deepcopy__
     patches = {
+        "__deepcopy__": lambda tensor, memo: put(deepcopy(tensor, memo), place_of(tensor)),
         "device": property(lambda tensor: CUDA if _is_on_device(tensor) else Real.device.__get__(tensor)),
         "is_cuda": property(_is_on_device),
         "is_cpu": property(lambda tensor: tensor.device.type == "cpu"),

@@ -16,6 +16,8 @@ from ton_pipeline.answers.prompts import think_prompt, verbatim_prompt
 from ton_pipeline.choosing.stop_editor import StopEditor
 from ton_pipeline.choosing.thought import Point, Thought
 from ton_pipeline.engines.factory import local_engine
+from ton_pipeline.gpu_check import equality
+from ton_pipeline.gpu_check.workload import TINY, random_model
 from ton_pipeline.models import families
 from ton_pipeline.models.paragraphs import paragraphs_of
 from ton_pipeline.models.plain import PlainModel
@@ -26,7 +28,7 @@ from ton_pipeline.runtime.store.files import read_json
 from ton_pipeline.training.settings import Tuning
 from ton_pipeline.training.weights import trainable_model
 
-EVERY_FAMILY = sorted({*FAMILIES, *TEXT_FAMILIES, *NEWER_FAMILIES, "smollm3"} - {"qwen3_vl_thinking"})
+EVERY_FAMILY = sorted({*FAMILIES, *TEXT_FAMILIES, *NEWER_FAMILIES} - {"qwen3_vl_thinking"})
 WRONG_DEVICE, NOT_IN_A_GRAPH = "Expected all tensors to be on the same device", "not permitted when stream is capturing"
 
 
@@ -86,6 +88,41 @@ def test_decoding_by_graphs_equals_the_hosts(project, tiny, family, monkeypatch)
     host = PackedDecoder(prompter.packed(source.beneath_adapter("base", on_cpu=True)))
     assert decode(engine, prompter, prompts) == decode(host, prompter, prompts)
     assert Graph.replays > replays
+
+
+def unrecordable(graph, *_, **__):
+    graph.refuse("anything")
+
+
+@pytest.mark.parametrize(
+    ("method", "broken", "said"),
+    [("check", unrecordable, "cannot be recorded"), ("replay", lambda graph: None, "other results")],
+)
+def test_a_graph_that_fails_gives_way_to_plain_steps_and_says_so_once(project, tiny, monkeypatch, method, broken, said):
+    monkeypatch.setattr(Graph, method, broken)
+    source = model_source(project, tiny("qwen3_5"))  # its states would show a step that was taken twice
+    prompter, engine = source.prompter, local_engine(source)
+    prompts = prompts_of(project, prompter)
+    right = decode(PackedDecoder(prompter.packed(source.beneath_adapter("base", on_cpu=True))), prompter, prompts)
+    with pytest.warns(UserWarning, match=said) as warned:
+        assert [decode(engine, prompter, prompts) for _ in range(2)] == [right, right]
+    assert sum("CUDA graph" in str(each.message) for each in warned) == 1
+
+
+def test_graphs_can_be_turned_off(project, tiny, monkeypatch):
+    monkeypatch.setenv("TON_CUDA_GRAPHS", "0")
+    source, replays = model_source(project, tiny("llama")), Graph.replays
+    decode(local_engine(source), source.prompter, prompts_of(project, source.prompter))
+    assert Graph.replays == replays
+
+
+def test_the_check_of_a_gpu_misses_only_flash_attention(monkeypatch):
+    monkeypatch.setattr(equality, "TOKENS", 20)
+    host = torch.device("cpu")  # the emulation has no `with device:`
+    monkeypatch.setattr(equality, "random_model", lambda size, gpu, *rest: random_model(size, host, *rest).to(gpu))
+    passed = {check.name: check.passed for check in equality.checks(TINY, torch.device("cuda"))}
+    assert "CUDA graphs against eager steps, bfloat16" in passed
+    assert [name for name in passed if not passed[name]] == ["FlashAttention is in use"]
 
 
 def gradients_of(runner, model, rows):

@@ -58,7 +58,7 @@ keys:
   top: model revision trust_remote_code precision|auto|float32|bfloat16 seeds image prompt thoughts corpus tuning sft skip_sft
     validation grpo choice scoring evaluate execution vllm server report_to|comet_ml|mlflow|swanlab|tensorboard|trackio|wandb
     dataset report arms parts
-  dataset: fractions group_by limit max_rejected max_pixels seed
+  dataset: golds|required|optional fractions group_by limit max_rejected max_pixels pixel_range seed
   scenes: source kind use scenes task|shapes|sums|receipts
   clevr: source kind use path questions|items|color|shape|size|material|counting|all per_attribute
   superclevr: source kind use path questions|list|items|counting|all
@@ -71,9 +71,9 @@ keys:
   voc: source kind use path questions|count|point classes
   coco: source kind use path questions|count|point classes
   yolo: source kind use path questions|count|point classes
-  table: source kind use columns question offer_labels image_root image_optional option_answers label_names coordinates box
+  table: source kind use columns unused question offer_labels image_root image_optional option_answers label_names coordinates box
     path sheet encoding decimal
-  hub: source kind use columns question offer_labels image_root image_optional option_answers label_names coordinates box
+  hub: source kind use columns unused question offer_labels image_root image_optional option_answers label_names coordinates box
     name config revision
 tables:
   arm_stats: experiment arm checkpoint split mode seeds n accuracy skip_rate mean_thought_tokens mean_tokens

@@ -54,7 +54,8 @@ class PlainComputation:
         ids_BT = pad_sequence(starts, batch_first=True, padding_side="left")
         mask_BT = pad_sequence(list(map(torch.ones_like, starts)), batch_first=True, padding_side="left")
         inputs = self._inputs(rollouts, rows, ids_BT) | {"attention_mask": mask_BT.to(self.model.device)}
-        options = {"do_sample": sampled, "top_k": 0, "suppress_tokens": [self.model.config.image_token_id]}
+        options = {"do_sample": sampled, "suppress_tokens": [self.model.config.image_token_id]}
+        options |= {"top_k": 0} if sampled else {}
         with sdpa_kernel(_UNPLANNED):  # cuDNN would make a plan for each length
             output_BT = self.model.eval().generate(**inputs, max_new_tokens=tokens, pad_token_id=0, **options)
         return list(map(tuple, output_BT[:, -tokens:].tolist()))

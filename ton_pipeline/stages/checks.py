@@ -28,19 +28,18 @@ class ModelCheck(DataCheck):
     training_tokens: int | None = None
     held_out_tokens: int | None = None
     splits: list[str] | None = None
-    fast_only: str | None = None
-    """A key that needs the fast path."""
+    sharded: bool = False
+    """Training is under FSDP, which needs the fast path."""
     method: str | None = None
     """The tuning method, by which the disk is checked."""
 
     @classmethod
     def of_training(cls, scope: Scope, max_tokens: int | None = None) -> Self:
-        sharded = scope.keys(Placement).execution.strategy == "fsdp"
         return cls(
             **scope.model(),
             prompt=scope.settings.prompt,
             training_tokens=max_tokens,
-            fast_only="execution.strategy" if sharded else None,
+            sharded=scope.keys(Placement).execution.strategy == "fsdp",
             method=scope.keys(PipelineKeys).tuning.method,
         )
 
@@ -50,8 +49,8 @@ class ModelCheck(DataCheck):
 
         source, wording = ModelSource(job.project, self), template(job.project, self.prompt.template)
         prompter, examples = source.prompter, examples_of(job)
-        if self.fast_only and not prompter.family:
-            raise TonError(f"{self.fast_only}: `{prompter.config.model_type}` models do not support it. Remove it.")
+        if self.sharded and not prompter.family:
+            raise TonError(f"execution.strategy: `{prompter.config.model_type}` models do not support it. Remove it.")
         if self.held_out_tokens:
             context.held_out_prompts(prompter, held_out(examples, self.splits), wording, self.held_out_tokens)
         if self.training_tokens:
