@@ -88,10 +88,14 @@ def _tolist(tensor):
     return Real.tolist(tensor)
 
 
+def _deepcopy(tensor, memo):
+    """torch's own works on the storage, and would take the mark off both the copy and the original."""
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
 def _patch_tensors():
-    deepcopy = torch.Tensor.__deepcopy__
     patches = {
-        "__deepcopy__": lambda tensor, memo: put(deepcopy(tensor, memo), place_of(tensor)),
+        "__deepcopy__": _deepcopy,
         "device": property(lambda tensor: CUDA if _is_on_device(tensor) else Real.device.__get__(tensor)),
         "is_cuda": property(_is_on_device),
         "is_cpu": property(lambda tensor: tensor.device.type == "cpu"),
