@@ -56,8 +56,9 @@ def undecided(tiny, tmp_path_factory):
 
 
 @pytest.fixture
-def swatches(project, undecided):
+def swatches(project, undecided, monkeypatch):
     """An experiment on colours that the model has not seen. The question is the same for all."""
+    monkeypatch.setattr("ton_pipeline.data.images.copies.NEAR", -1)  # a flat colour passes for a copy of a near one
 
     def experiment(colours=tuple(COLOURS), *, puzzle=False):
         (project.root / "data").mkdir(exist_ok=True)

@@ -73,10 +73,8 @@ def test_score_takes_a_list_of_accepted_answers(project):
     assert [json.loads(line)["correct"] for line in scored] == [True, True, False]
 
 
-def test_a_failed_stage_gives_its_message_and_still_publishes(project):
-    write_experiment(
-        project, {"model": "a/b", "dataset": {"source": "table", "path": "gone.csv"}, "report": {"baseline": False}}
-    )
+def test_a_failed_stage_gives_its_message_and_still_publishes(project, tiny):
+    write_experiment(project, {"model": str(tiny("smolvlm")), "dataset": {"source": "table", "path": "gone.csv"}})
     done = ton(project, "run", "exp", check=False)
     assert done.returncode == 1
     assert "exp/dataset failed. dataset.path: there is no" in done.stderr
