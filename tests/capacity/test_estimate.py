@@ -139,6 +139,16 @@ def test_with_four_bits_own_data_fits_16_gb(estimate):
     assert {row["fits"] for row in estimate(experiment, 16, 1)[0]} == {True}
 
 
+def test_a_smaller_batch_is_advised_before_shorter_thoughts(project, qwen_3b, monkeypatch):
+    monkeypatch.setattr(machine, "_ask_the_driver", lambda field: ())
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=24e9))
+    untrained = {"precision": "bfloat16", "sft": None, "grpo": None, "choice": {}, "evaluate": {"max_tokens": 2048}}
+    write_experiment(project, qwen_3b | untrained)
+    advice = [text for text in preflight(project, nodes(project)) if "would fit" in text]
+    assert set(re.findall(r"exp/ton/(\w+) needs", " ".join(advice))) == {"gains", "predictions"}
+    assert all("It would fit with `evaluate.batch_size: " in text and "max_tokens" not in text for text in advice)
+
+
 def test_a_run_on_a_cpu_is_refused_what_its_memory_could_not_hold(project, qwen_3b, monkeypatch):
     monkeypatch.setattr(machine, "_ask_the_driver", lambda field: ())
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=32e9))

@@ -68,6 +68,8 @@ class Estimate:
 
     def edited(self, edits: Edits) -> "Estimate":
         """The estimate with other values for these keys. Fewer pixels shorten the prompt in proportion."""
+        if "evaluate.batch_size" in edits:  # some stages hold it apart from the keys that their output depends on
+            edits = {**edits, "batch_size": edits["evaluate.batch_size"]}
         params, placement = edited(self.sizing.params, edits), edited(self.sizing.placement, edits)
         pixel_ratio = params.image.max_pixels / self.sizing.params.image.max_pixels
         fewer = round(self.sizing.image_tokens * (1 - pixel_ratio))
@@ -111,6 +113,8 @@ class Estimate:
             yield {"execution.devices": self.devices.count}
             if not trained.rank:
                 yield {"execution.strategy": "fsdp"}
+        if section == "evaluate":
+            yield from ({"evaluate.batch_size": size} for size in (16, 8, 4) if size < footprint.prompts)
         if self.sizing.params.engine:
             yield {"vllm.tensor_parallel": self.devices.count}
             yield {f"{section}.engine": "transformers"}

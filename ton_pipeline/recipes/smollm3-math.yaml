@@ -1,4 +1,5 @@
-# SmolLM3-3B learns to stop on word problems without their golds. It takes many hours on a CPU, and resumes.
+# SmolLM3-3B learns to stop on word problems without their golds. It resumes.
+# On a CPU it takes many hours, and 24 GB are enough only in bfloat16.
 # `python -m ton_pipeline.bench.math_prompts FOLDER` writes the table, from gsm8k/, svamp/ and bbh/ in that folder.
 model: HuggingFaceTB/SmolLM3-3B
 
@@ -9,7 +10,7 @@ prompt: {template: verbatim}
 
 sft: null
 grpo: null
-evaluate: {max_tokens: 1536, checkpoints: [choice], modes: [auto], timed: 0}
+evaluate: {max_tokens: 1536, checkpoints: [choice], modes: [auto], timed: 0, batch_size: 16}
 report: {margin: 0.05}
 
 arms:

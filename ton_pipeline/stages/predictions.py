@@ -105,7 +105,8 @@ class PredictionsStage(Stage[PredictionsParams]):
 
     def footprint(self, params: PredictionsParams) -> Footprint:
         evaluate = params.evaluate
-        lengths = (evaluate.max_tokens,) * (len({*evaluate.modes, "skip"}) + evaluate.direct)
+        direct = evaluate.direct and "base" in evaluate.checkpoints
+        lengths = (evaluate.max_tokens,) * (len({*evaluate.modes, "skip"}) + direct)
         return Footprint("evaluate", evaluate.batch_size, lengths, evaluate.max_tokens)
 
     def trial_edits(self, params: PredictionsParams) -> dict[str, Any]:
