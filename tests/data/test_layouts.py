@@ -42,6 +42,16 @@ def test_a_column_that_could_matter_stops_the_run_until_a_key_settles_it(project
     assert (each.question, each.thought) == (Q, None) and set(names.split(", ")) <= each.columns.keys()
 
 
+@pytest.mark.parametrize("name", ["generations", "r1_response"])
+def test_a_thought_in_a_column_of_replies_is_not_dropped_and_the_first_right_one_is_taken(project, name):
+    wrong, right = "<think>Guess.</think>\\boxed{7}", f"<think>{W}</think>The answer is \\boxed{{12}}."
+    records = [PLAIN | {name: [wrong, right] if name == "generations" else right}]
+    with pytest.raises(TonError, match=re.escape(f"`dataset.columns: {{thought: [{name}]}}`")):
+        read(project, records)
+    assert read(project, records, columns={"thought": name})[0][0].thought == W
+    assert read(project, [PLAIN | {name: wrong}], columns={"thought": name})[0][0].thought is None
+
+
 def test_the_suggested_mappings_work(project):
     def one(record, **columns):
         return read(project, [record], columns=columns)[0][0]

@@ -7,12 +7,12 @@ from ton_pipeline.answers.accepted import accepted
 from ton_pipeline.answers.choices import match_choice, same_option
 from ton_pipeline.answers.numbers import without_noun
 from ton_pipeline.answers.scoring import LISTING
-from ton_pipeline.data.files.cells import Number, cell_text, is_number
+from ton_pipeline.data.files.cells import Number, as_list, cell_text, is_number
 from ton_pipeline.data.records.columns import Roles
 from ton_pipeline.data.records.conversations import Message
 from ton_pipeline.data.records.flat import Flat
 from ton_pipeline.data.records.golds import read_gold, settle_decimal_mark
-from ton_pipeline.data.records.solutions import final_answer, is_text
+from ton_pipeline.data.records.solutions import final_answer, is_text, split_thought
 from ton_pipeline.data.rows import BadRecordError, Row
 from ton_pipeline.data.settings import Records
 from ton_pipeline.errors import TonError
@@ -47,12 +47,21 @@ def fill_target(row: Row, flat: Flat, roles: Roles, options: Records, *, replies
             reply_is_right = _take_thought(row, reply)
     if "worked_solution" in row.notes and options.kind == "auto":
         row.answer = without_noun(row.answer, row.question)
+    if whole := [each for name in roles["thought"] for each in replies_with_thoughts(flat.cells.get(name))]:
+        row.thought = None
+        _take_thought(row, next((each for each in whole if _reaches_gold(row, each)), whole[0]))
     workings = {name: text for name in WORKINGS if name not in names and (text := _as_text(flat.cells.get(name)))}
     if row.answer and not row.thought and "thought" not in options.columns:
         # Beside a wrong reply, any other working may be the reply's own.
         sound = (text for name, text in workings.items() if reply_is_right or name == "solution")
         row.thought = next(filter(None, map(_working, sound)), None)
     return list(workings)
+
+
+def replies_with_thoughts(cell: Any) -> list[Message]:
+    """The whole replies in a cell, which may list several samples. Each has a thought, and text after it."""
+    parts = (split_thought(cell_text(item)) for item in as_list(cell) or [cell])
+    return [Message("assistant", text, thought=thought) for thought, text in parts if thought and text]
 
 
 def _is_only_working(gold: str, reply: Message) -> bool:
@@ -62,19 +71,27 @@ def _is_only_working(gold: str, reply: Message) -> bool:
 
 def _take_thought(row: Row, reply: Message) -> bool:
     """Gives the row the reply's thought, if the reply reaches the gold. Returns whether it does."""
-    try:
-        said, working = final_answer(reply.text)
-    except BadRecordError:
-        said, working = "", ""
-    said = reply.text.strip() if said is None else said
-    numbers = re.findall(r"-?\d+(?:[.,]\d+)*", said)
-    candidates = [said, *numbers] if len(numbers) == 1 and is_text(said) else [said]
-    golds = accepted(row.answer)
-    is_right = any(same_option(each, gold) or match_choice(each, gold) for each in candidates for gold in golds)
-    if thought := (reply.thought or working).strip():
+    is_right = _reaches_gold(row, reply)
+    if thought := (reply.thought or _answer_and_working(reply)[1]).strip():
         row.thought = thought if is_right else row.thought
         row.note(*[] if is_right else ["wrong_reply"])
     return is_right
+
+
+def _reaches_gold(row: Row, reply: Message) -> bool:
+    said = _answer_and_working(reply)[0]
+    numbers = re.findall(r"-?\d+(?:[.,]\d+)*", said)
+    candidates = [said, *numbers] if len(numbers) == 1 and is_text(said) else [said]
+    golds = accepted(row.answer)
+    return any(same_option(each, gold) or match_choice(each, gold) for each in candidates for gold in golds)
+
+
+def _answer_and_working(reply: Message) -> tuple[str, str]:
+    try:
+        said, working = final_answer(reply.text)
+    except BadRecordError:
+        return "", ""
+    return reply.text.strip() if said is None else said, working
 
 
 def _as_text(cell: Any) -> str:

@@ -12,6 +12,7 @@ from ton_pipeline.data.files.cells import as_list, cell_text, is_label
 from ton_pipeline.data.records.conversations import REPLIES, Cells
 from ton_pipeline.data.records.image_cells import holds_image
 from ton_pipeline.data.records.solutions import is_text
+from ton_pipeline.data.records.targets import replies_with_thoughts
 from ton_pipeline.data.rows import Row
 from ton_pipeline.data.settings import Role, column_name
 from ton_pipeline.errors import TonError
@@ -70,7 +71,8 @@ def _possible_roles(name: str, cell: Any, row: Row, shown: list[str]) -> Iterato
     elif _could_be_options(name, word, cell, row):
         yield "options"
     elif _REPLY.fullmatch(word):
-        return
+        if word != "rejected" and replies_with_thoughts(cell):
+            yield "thought"
     elif isinstance(cell, dict) and not _GIVEN.fullmatch(word):
         for inner, value in cell.items() if not _ABOUT_THE_ROW.fullmatch(word) else ():
             yield from _possible_roles(column_name(inner), value, row, shown)
