@@ -34,8 +34,8 @@ def summary(inventory: Inventory, experiment: str) -> list[str]:
         *lines,
         f"  The baseline, {baseline['arm']} ({found.baseline_description}), {_figures(found, baseline)}.",
         f"That is {abs(found.saving):.0%} {'fewer' if found.saving >= 0 else 'more'} output tokens, and a difference "
-        f"in {found.measure} of {100 * own['difference']:+.1f} points "
-        f"(95% interval {100 * own['difference_low']:+.1f} to {100 * own['difference_high']:+.1f}).",
+        f"in {found.measure} of {100 * own['difference']:+z.1f} points "
+        f"(95% interval {100 * own['difference_low']:+z.1f} to {100 * own['difference_high']:+z.1f}).",
         *found.caveats,
         f"Verdict: {own['verdict']}. {VERDICTS[own['verdict']]} a loss of {counted(100 * own['margin'], 'point')}.",
         f"{step.headline}.",

@@ -38,9 +38,9 @@ TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 TEMPLATES.filters |= {
-    "share": lambda value: "" if value is None else f"{value:.1%}",
-    "points": lambda value: f"{100 * value:+.1f}",
-    "decimal": lambda value: "" if value is None else f"{value:.1f}",
+    "share": lambda value: "" if value is None else f"{value:z.1%}",
+    "points": lambda value: f"{100 * value:+z.1f}",
+    "decimal": lambda value: "" if value is None else f"{value:z.1f}",
     "thousands": lambda value: f"{value:,}",
     "significant": lambda value: f"{value:.3g}",
     "counted": counted,
