@@ -160,7 +160,7 @@ def test_geometry_and_table_2(project, scale_down, tiny):
     scale_down("paper-clevr", SCENES, ["ton", "vanilla-grpo"])
     arms = scale_down("paper-geoqa", GEOMETRY, ["ton", "vanilla-grpo"])
     run(project, "paper-geoqa")
-    assert scored_arms(project) == arms
+    assert scored_arms(project) == {*arms, "always-think"}
     text = recipes()["paper-table2"].read_text().replace("Qwen/Qwen2.5-VL-7B-Instruct", str(tiny("talking")))
     write_experiment(project, text, "paper-table2")
     run(project, "paper-table2")

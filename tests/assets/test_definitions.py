@@ -75,7 +75,7 @@ def test_a_run_that_was_planned_with_the_wrong_baseline_trains_nothing(project, 
     env = os.environ | {"DAGSTER_HOME": str(dagster_home(project))}
     selection = ["--select", "exp/thoughts,exp/always-think/corpus,exp/always-think/sft"]
     done = subprocess.run([*command, *selection], cwd=project.root, env=env, capture_output=True, text=True)
-    assert done.returncode and "already thinks, so its baseline is not the one" in done.stderr
+    assert done.returncode and "was planned before its model's chat template" in done.stderr
     assert sql(project, "select stage from artifacts") == [("dataset",)]
     assert plan(project).reports["exp"].baseline == "original"
 

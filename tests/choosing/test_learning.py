@@ -10,7 +10,6 @@ from tests.helpers import artifact, nodes, run, sql, write_csv, write_experiment
 from ton_pipeline.choosing.skip_neuron import SkipNeuron
 from ton_pipeline.choosing.slot import Slot
 from ton_pipeline.data.examples import image_path
-from ton_pipeline.errors import TonError
 from ton_pipeline.results.publishing import publish
 from ton_pipeline.serving.export import export
 
@@ -140,7 +139,7 @@ def test_an_edit_that_does_not_follow_its_probe_falls_back_to_always_thinking(pr
     assert artifact(project, "choice").metrics["skip_rate"] == 0
 
 
-def test_an_edit_that_changes_other_tokens_fails(project, swatches, monkeypatch):
+def test_an_edit_that_changes_other_tokens_is_taken_back(project, swatches, monkeypatch):
     write = Slot.write
 
     def leaking(self, gate_H, up_H, down_H):
@@ -149,9 +148,10 @@ def test_an_edit_that_changes_other_tokens_fails(project, swatches, monkeypatch)
 
     monkeypatch.setattr(Slot, "write", leaking)
     write_experiment(project, swatches(["red", "green"]) | {"grpo": None, "choice": {}})
-    with pytest.raises(TonError, match="no simpler edit holds"):
-        run(project)
-    assert artifact(project, "choice") is None
+    run(project, events=(events := []))
+    assert any("left as it is" in event.text for event in events)
+    completions = "select mode, example_id, completion from predictions where \"checkpoint\" = '{}' order by all"
+    assert sql(project, completions.format("choice")) == sql(project, completions.format("base")) != []
 
 
 def test_a_model_that_sft_taught_learns_to_stop_as_well_as_to_skip(project, swatches):

@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tests.helpers import artifact, run, sql, tiny_experiment, write_csv, write_experiment
+from tests.helpers import artifact, plan, run, sql, tiny_experiment, write_csv, write_experiment
 from tests.tiny_models import NEWER_FAMILIES
 from ton_pipeline import Model, TonError
 from ton_pipeline.cli.export import export_arm
 from ton_pipeline.cli.serve import Serving, serve
 from ton_pipeline.data.examples import image_path
 from ton_pipeline.serving.loading import Export
+from ton_pipeline.stages.baseline import with_pinned_baseline
 
 IN_CI = ("qwen3_5", "llava")
 
@@ -25,7 +26,7 @@ IN_CI = ("qwen3_5", "llava")
 def test_the_export_answers_as_it_was_evaluated(project, tiny, family):
     experiment = tiny_experiment(project, tiny(family), choice={}, prompt={"system": "Be {{ brief }}."})
     experiment["prompt"] = {} if family == "llava" else experiment["prompt"]
-    sees = family not in ("qwen3", "gemma3_text")
+    sees = family not in ("qwen3", "gemma3_text", "smollm3")
     splits = ["train"] * 4 + ["test"] * 2 + ["validation"] * 4
     rows = [(f"{n}.png", f"Is {n} one?", 1, "Ones.", split) for n, split in enumerate(splits)]
     write_csv(
@@ -36,8 +37,9 @@ def test_the_export_answers_as_it_was_evaluated(project, tiny, family):
     experiment["grpo"] |= {"steps": 1, "generations": 4, "think_price": 0.1, "max_tokens": 40}
     experiment["evaluate"] |= {"checkpoints": ["grpo"], "splits": ["test"], "max_tokens": 40}
     write_experiment(project, experiment)
+    with_pinned_baseline(plan(project), "exp")
     run(project)
-    native = family in ("qwen3_5", "qwen3_vl_thinking", "qwen3", "gemma4")
+    native = family in ("qwen3_5", "qwen3_vl_thinking", "qwen3", "gemma4", "smollm3")
     assert ("think_block" in artifact(project, "choice").metrics) == native
     starts = "select mode, bool_and(regexp_matches(completion, '^ ?<think>\\s*</think>')) from rollouts group by all"
     assert dict(sql(project, starts)) == {"think": False, "skip": True}
@@ -57,6 +59,6 @@ def test_the_export_answers_as_it_was_evaluated(project, tiny, family):
     for image, question, mode, completion in evaluated:
         file = image_path(project, image) if sees else None
         assert model.ask(file, question, mode).completion == completion
-        if mode == "auto":
+        if mode == "auto" and not prompter.temperature:  # the card's program has draws of its own
             reply = ask(Image.open(file), question) if sees else ask(question)
             assert reply == prompter.control.sub("", prompter.block.with_own_tags(completion))

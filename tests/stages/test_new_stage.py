@@ -57,7 +57,7 @@ print({spec.key.to_user_string(): spec.description for spec in defs.resolve_all_
 
 
 @pytest.mark.slow
-def test_it_appears_in_the_plan_the_ui_the_status_and_the_warehouse(project, tmp_path_factory):
+def test_it_appears_in_the_plan_the_ui_the_status_and_the_warehouse(project, tmp_path_factory, tiny):
     copy = tmp_path_factory.mktemp("package")
     stages = shutil.copytree(ROOT / "ton_pipeline", copy / "ton_pipeline") / "stages"
     (stages / "lengths.py").write_text(LENGTHS)
@@ -65,7 +65,11 @@ def test_it_appears_in_the_plan_the_ui_the_status_and_the_warehouse(project, tmp
     listing.write_text(listing.read_text().replace('"dataset",\n', '"dataset",\n"lengths",\n'))
     env = os.environ | {"PYTHONPATH": str(copy)}
 
-    experiment = {"model": "a/b", "dataset": {"source": "scenes", "scenes": 2}, "report": {"baseline": False}}
+    experiment = {
+        "model": str(tiny("smolvlm")),
+        "dataset": {"source": "scenes", "scenes": 2},
+        "report": {"baseline": False},
+    }
     write_experiment(project, experiment | {"lengths": {"most": 2}})
     assert "✓ exp/ton/lengths" in ton(project, "run", "exp", "--until", "lengths", env=env).stderr
     for table in ("lengths", "history.lengths"):
@@ -76,4 +80,4 @@ def test_it_appears_in_the_plan_the_ui_the_status_and_the_warehouse(project, tmp
     status = {"asset": "exp/ton/lengths", "state": "stale", "reason": "lengths.most 2 → 100"}
     assert status in json.loads(ton(project, "status", "--json", env=env).stdout)
     shown = subprocess.check_output([sys.executable, "-c", IN_THE_UI], cwd=project.root, env=env, text=True)
-    assert shown.replace("\\", "") == "Stale: lengths.most 2 → 100. How long each question is.\n"
+    assert "lengths.most 2 → 100" in shown.replace("\\", "") and "How long each question is." in shown

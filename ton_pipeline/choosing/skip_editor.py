@@ -13,7 +13,6 @@ from ton_pipeline.choosing.sample import MODES
 from ton_pipeline.choosing.skip_neuron import SkipNeuron
 from ton_pipeline.choosing.slot import UNCHANGED, Slot
 from ton_pipeline.data.examples import subject_of
-from ton_pipeline.errors import TonError
 from ton_pipeline.example import Example
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.packed.packing import Row
@@ -77,7 +76,7 @@ class SkipEditor:
         if _holds(written):
             _warn_of_no_choice(margin_N > 0, outcomes, objective, warn)
         else:
-            written, margin_N = self._always_think(written, warn), torch.full_like(margin_N, -SHARPNESS * BEYOND)
+            written, margin_N = self._fall_back(written, warn)
         skips_N = margin_N > 0
         return self._neuron.p_skip(margin_N).tolist(), {
             "examples": len(skips_N),
@@ -109,20 +108,21 @@ class SkipEditor:
         agreement = float((score_N.abs() * follows_N).sum() / score_N.abs().sum())
         return {"agreement": agreement, "unchanged_tokens": self.slot.unchanged(self._checked_TH)}
 
-    def _always_think(self, failed: Record, warn: Callable[[str], None]) -> Record:
-        """The fallback for an edit that does not hold. It loses no accuracy."""
+    def _fall_back(self, failed: Record, warn: Callable[[str], None]) -> tuple[Record, Tensor]:
+        """Replaces an edit that does not hold by one that always thinks, or else by none. Returns the margins too."""
         cause = (
             f"The edit follows its probe on {failed['agreement']:.0%} of the examples, and keeps "
             f"{failed['unchanged_tokens']:.1%} of the model's other tokens"
         )
+        remedy = "Train `sft` for longer, or add rows to the split `validation`."
         written = self._write(torch.full((len(self._prompts),), -BEYOND, dtype=torch.float64))
-        if not _holds(written):
-            raise TonError(
-                f"choice: {cause}, and no simpler edit holds. The model may not know the format of a thought and of a "
-                "skip yet: train `sft` for longer, or add rows to the split `validation`."
-            )
-        warn(f"{cause}, so the model was made to think on everything instead. Add rows to the split `validation`.")
-        return written
+        if _holds(written):
+            warn(f"{cause}, so the model was made to think on everything instead. {remedy}")
+        else:
+            self.slot.restore()
+            written = {"unchanged_tokens": self.slot.unchanged(self._checked_TH)}
+            warn(f"{cause}, and no simpler edit holds, so the model was left as it is. {remedy}")
+        return written, self._neuron.margins()
 
     def _rows(self, examples: list[int]) -> list[Row]:
         """Both completions of each as tokens again. A forced start keeps its own, which the text might not give."""
