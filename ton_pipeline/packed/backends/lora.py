@@ -35,11 +35,11 @@ def fuse_adapters(model: nn.Module) -> None:
     for layer in filter(is_lora, model.modules()):
         # PEFT would widen each input to float32, for autocast to narrow it again.
         vars(layer)["cast_input_dtype_enabled"] = False
-        set_forward(layer, fused_forward)
+        set_forward(layer, _fused_forward)
 
 
-def fused_forward(layer: Any, inputs: Tensor, *args: Any, **options: Any) -> Tensor:
-    if args or options or not has_one_plain_adapter(layer):
+def _fused_forward(layer: Any, inputs: Tensor, *args: Any, **options: Any) -> Tensor:
+    if args or options or not _has_one_plain_adapter(layer):
         return original_forward(layer, inputs, *args, **options)
     (name,) = layer.active_adapters
     rows_NI = inputs.reshape(-1, inputs.shape[-1])
@@ -51,7 +51,7 @@ def fused_forward(layer: Any, inputs: Tensor, *args: Any, **options: Any) -> Ten
     return sum_NO.view(*inputs.shape[:-1], -1)
 
 
-def has_one_plain_adapter(layer: Any) -> bool:
+def _has_one_plain_adapter(layer: Any) -> bool:
     names = layer.active_adapters
     if len(names) != 1 or names[0] not in layer.lora_A or layer.disable_adapters or layer.merged:
         return False

@@ -14,7 +14,6 @@ from ton_pipeline.packed.backends.cuda import varlen
 from ton_pipeline.packed.backends.cuda.attention import VarlenLayout, join_windows
 from ton_pipeline.packed.backends.cuda.graphs import Replay
 from ton_pipeline.packed.backends.cuda.kv_cache import FixedKvCache
-from ton_pipeline.packed.backends.cuda.lora import add_adapters_first
 from ton_pipeline.packed.backends.cuda.norms import fuse_norms
 from ton_pipeline.packed.backends.plain import Backend, RunModel
 from ton_pipeline.packed.family import ModelFamily
@@ -28,7 +27,6 @@ class CudaBackend(Backend):
         super().__init__(model, family, frozen_tower=frozen_tower)
         join_windows(family.windowed_towers(model.model))
         fuse_norms(model)
-        add_adapters_first(model)
         self._on_a_gpu = model.device.type == "cuda"
         records = self._on_a_gpu and not self._rope_follows_length and os.environ.get("TON_CUDA_GRAPHS") != "0"
         self.replay = Replay() if records else None
