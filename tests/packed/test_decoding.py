@@ -1,5 +1,7 @@
+import gc
 import json
 import shutil
+import weakref
 from collections import Counter
 
 import pytest
@@ -213,3 +215,15 @@ def test_a_branch_is_what_a_request_of_its_own_would_give(project, tiny, family,
         right = [each.ids[at + len(cue) :][:4] for at, each in zip(points, alone, strict=True)]
         right = [ids[: next((n + 1 for n, token in enumerate(ids) if token in ends), 4)] for ids in right]
         assert list(generation.branches) == list(zip(points, right, strict=True))
+
+
+def test_a_model_that_is_no_longer_used_is_freed_before_the_next_is_loaded(project, tiny):
+    """A stage may open several engines in turn, and memory may hold only one."""
+    source = model_source(project, tiny("qwen2"))
+    gc.disable()
+    try:
+        weight = weakref.ref(local_engine(source).model.model.lm_head.weight)
+        source.load()
+        assert weight() is None
+    finally:
+        gc.enable()

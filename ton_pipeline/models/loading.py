@@ -1,6 +1,7 @@
 """Loads a model at any of its checkpoints: the base weights, an adapter on them, or fully tuned weights."""
 
 import functools
+import gc
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -194,6 +195,7 @@ class ModelSource:
 
     def beneath_adapter(self, checkpoint: str, *, in_four_bits: bool = False, on_cpu: bool = False) -> Any:
         """The weights that the checkpoint's adapter adds to, or without one, its own."""
+        gc.collect()  # the fast path's layers refer to themselves, so a model that was dropped is still in memory
         saved = self.saved(checkpoint)
         weights = self.folder if is_adapter(saved) else saved
         model, loading = auto_class(self.prompter.config).from_pretrained(
