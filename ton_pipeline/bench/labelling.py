@@ -12,7 +12,7 @@ from ton_pipeline.engines.generate import GenerateEngine
 from ton_pipeline.models.paragraphs import CUE
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.packed.decoding import PackedDecoder
-from ton_pipeline.packed.sequences import Branching, Ids, Prompt, Request
+from ton_pipeline.packed.sequences import Branching, Ids, Prompt, Request, through_the_end
 
 PARAGRAPHS, WORDS, ANSWER_TOKENS = 10, 32, 4
 _VOCABULARY = ["the", "red", "blue", "cube", "left", "right", "one", "two", "and", "is", "of"]
@@ -60,6 +60,5 @@ class Labelling:
                 suppress_tokens=prompter.never_sampled or None,
             )
             for answers, ids in zip(labels, output_BT[:, ids_BT.shape[1] :].tolist(), strict=True):
-                end = next((at + 1 for at, token in enumerate(ids) if token in prompter.end_ids), None)
-                answers.append(tuple(ids[:end]))
+                answers.append(through_the_end(ids, prompter.end_ids))
         return labels

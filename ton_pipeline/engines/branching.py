@@ -6,7 +6,7 @@ from itertools import groupby
 
 from ton_pipeline.engines.remote import RemoteEngine
 from ton_pipeline.packed.decoding import PackedDecoder
-from ton_pipeline.packed.sequences import Branching, Engine, Generation, Ids, Request
+from ton_pipeline.packed.sequences import Branching, Engine, Generation, Ids, Request, through_the_end
 
 
 def generate_with_branches(
@@ -46,7 +46,7 @@ def continuations(
             limit = max(len(request.forced) for request in batch) + max_tokens
             for request, generation in zip(batch, engine.generate(batch, limit, temperature), strict=True):
                 written.append(generation.ids[len(request.forced) :][:max_tokens])
-    return [_through_the_end(ids, end_ids) for ids in written]
+    return [through_the_end(ids, end_ids) for ids in written]
 
 
 def _branches(
@@ -60,7 +60,3 @@ def _branches(
     ]
     written = iter(continuations(engine, requests, branching.max_tokens, 0, branching.end_ids))
     return [tuple((at, next(written)) for at in own) for own in points]
-
-
-def _through_the_end(ids: Ids, end_ids: frozenset[int]) -> Ids:
-    return ids[: next((index + 1 for index, token in enumerate(ids) if token in end_ids), None)]

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.packed.sampling import Sample, extend
-from ton_pipeline.packed.sequences import Generation, Request
+from ton_pipeline.packed.sequences import Generation, Request, through_the_end
 
 
 class Steering:
@@ -71,6 +71,6 @@ class GenerateEngine:
         for ids, log_probs in zip(
             output_BT[:, inputs["input_ids"].shape[1] :].tolist(), steering.log_probs, strict=True
         ):
-            end = next((index + 1 for index, token in enumerate(ids) if token in prompter.end_ids), None)
-            generations.append(Generation(tuple(ids[:end]), end is None, tuple(log_probs)))
+            written = through_the_end(ids, prompter.end_ids)
+            generations.append(Generation(written, written[-1] not in prompter.end_ids, tuple(log_probs)))
         return generations

@@ -19,7 +19,7 @@ from ton_pipeline.hashing import digest
 from ton_pipeline.models import four_bit, token_rows
 from ton_pipeline.models.families import auto_class
 from ton_pipeline.models.feature_cache import FeatureCache
-from ton_pipeline.models.pinned_facts import PROCESSOR_FILES
+from ton_pipeline.models.pinned_facts import hub_files
 from ton_pipeline.models.plain import PlainModel
 from ton_pipeline.models.prompter import Prompter
 from ton_pipeline.models.vllm_support import vllm_obstacle
@@ -28,7 +28,6 @@ from ton_pipeline.project import Project
 from ton_pipeline.runtime.params import THINK_BLOCK, ModelParams
 from ton_pipeline.runtime.store.files import read_json
 
-_FILES = [*PROCESSOR_FILES, "*.safetensors"]
 _WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
 """In the order in which transformers looks for them."""
 
@@ -130,7 +129,7 @@ class ModelSource:
 
     @functools.cached_property
     def folder(self) -> Path:
-        name, files = self.params.model, _FILES + ["*.py"] * self.params.trust_remote_code
+        name, files = self.params.model, hub_files(weights=True, remote_code=self.params.trust_remote_code)
         if self.params.model_files:
             folder = self.project.path(name)
         else:

@@ -47,7 +47,7 @@ def _download(project: Project, arm: Settings) -> Path:
 
     disable_progress_bars()
     commit = pin(project, "model", arm.model, arm.revision)
-    patterns = [*PROCESSOR_FILES, "*.py"] if arm.trust_remote_code else PROCESSOR_FILES
+    patterns = hub_files(weights=False, remote_code=arm.trust_remote_code)
     try:
         return Path(snapshot_download(arm.model, revision=commit, allow_patterns=patterns))
     except Exception as error:  # the client raises its own, its HTTP library's and built-in errors
@@ -56,3 +56,8 @@ def _download(project: Project, arm: Settings) -> Path:
             f"The Hugging Face Hub did not give the chat template of `{arm.model}`: {cause}\n"
             "Check the connection. A private or gated model needs `hf auth login`."
         ) from error
+
+
+def hub_files(*, weights: bool, remote_code: bool) -> list[str]:
+    """The patterns of the files to download for a model."""
+    return PROCESSOR_FILES + ["*.safetensors"] * weights + ["*.py"] * remote_code

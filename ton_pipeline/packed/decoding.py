@@ -55,10 +55,14 @@ class PackedDecoder:
         row_bytes = self._cache_size.row(longest, self.model.model.dtype.itemsize)
         most_rows = CACHE_SHARE * self.model.backend.free_bytes() / row_bytes
         batches: list[list[int]] = []
+        taken = 0
         for indices in by_prompt.values():
-            if not batches or _rows_for([requests[index] for index in batches[-1] + indices]) > most_rows:
+            rows = _rows_for([requests[index] for index in indices])
+            if not batches or taken + rows > most_rows:
                 batches.append([])
+                taken = 0
             batches[-1] += indices
+            taken += rows
         return batches
 
     def _generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:

@@ -80,3 +80,8 @@ class Generation:
 class Engine(Protocol):
     def generate(self, requests: Sequence[Request], max_tokens: int, temperature: float) -> list[Generation]:
         """Samples within each request's cutoff, and never the image token. A temperature of 0 is greedy."""
+
+
+def through_the_end(ids: Sequence[int], end_ids: frozenset[int]) -> Ids:
+    """The tokens up to and with the first that ends a completion. Without one, all of them."""
+    return tuple(ids[: next((index + 1 for index, token in enumerate(ids) if token in end_ids), None)])

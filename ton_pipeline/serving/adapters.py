@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from ton_pipeline.errors import TonError
 from ton_pipeline.hashing import digest
 from ton_pipeline.models.loading import ModelSource, check_weights, is_adapter
-from ton_pipeline.models.pinned_facts import PROCESSOR_FILES
+from ton_pipeline.models.pinned_facts import hub_files
 from ton_pipeline.results.report.private_paths import name_only
 from ton_pipeline.runtime.store.files import read_json, write_json
 from ton_pipeline.serving.settings import Base
@@ -86,7 +86,7 @@ def _check_adapter(export: Path) -> None:
 
 
 def _downloaded(base: Base, *, trust: bool) -> Path:
-    files = [*PROCESSOR_FILES, "*.safetensors", *["*.py"] * trust]
+    files = hub_files(weights=True, remote_code=trust)
     try:
         return Path(snapshot_download(base.name, revision=base.commit, allow_patterns=files))
     except Exception as error:  # the client raises its own, its HTTP library's and built-in errors
