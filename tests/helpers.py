@@ -140,7 +140,7 @@ def sql(project, text):
 def ton(project, *arguments, check=True, env=None):
     done = subprocess.run([TON, *map(str, arguments)], cwd=project.root, capture_output=True, text=True, env=env)
     assert "Traceback" not in done.stderr, done.stderr
-    assert not check or done.returncode == 0, done.stderr
+    assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 
 

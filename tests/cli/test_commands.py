@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import dagster as dg
 
@@ -106,3 +108,13 @@ def test_status_and_the_definitions_load_without_torch(project):
     modules = "ton_pipeline.cli.status, ton_pipeline.cli.run, ton_assets.definitions"
     code = f"import sys, {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=project.root, text=True) == "False\n"
+
+
+def test_a_temporary_folder_too_deep_for_a_socket_is_used_all_the_same(project):
+    """Dagster's steps start from a server that listens on a socket there."""
+    (deep := project.root / ("job" * 40)).mkdir()
+    write_csv(project.root / "t.csv", [("question", "answer"), ("What is 1 + 1?", "2")])
+    write_experiment(project, {"model": "not/there", "dataset": {"path": "t.csv", "fractions": {}}})
+    environment = os.environ | {"TMPDIR": str(deep)}
+    assert "examples" in ton(project, "run", "exp", "--until", "dataset", env=environment).stdout
+    assert not [link for link in Path("/tmp").glob("ton-*/tmp") if link.resolve() == deep]

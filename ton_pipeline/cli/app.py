@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from ton_pipeline import machine
+from ton_pipeline.cli.temporary_folder import shorten_temporary_folder
 from ton_pipeline.errors import advice_for
 from ton_pipeline.project import Project, recipes
 
@@ -366,6 +367,7 @@ def doctor(
 
 def main() -> None:
     os.environ.update(machine.NO_TELEMETRY)
+    shorten_temporary_folder()
     try:
         app()
     except Exception as error:

@@ -47,7 +47,7 @@ def run_doctor(vllm_python: Path | None) -> None:
     """Raises if anything fails. Where vLLM fails, the stages run again without it, to show whether the rest does."""
     os.environ.update(machine.QUIET | {"HF_HUB_OFFLINE": "1"})
     os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "1")  # in GB. A CPU build would take its whole share of memory.
-    folder = Path(tempfile.mkdtemp(prefix="ton-doctor-"))
+    folder = Path(tempfile.mkdtemp(prefix="ton-doctor-")).resolve()
     project, log = Project(folder), folder / "doctor.log"
     with _output_to(log) as say:
         _describe_machine(vllm_python, say)
