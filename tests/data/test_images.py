@@ -99,7 +99,8 @@ def test_a_nearly_black_image_brings_a_warning(project):
     assert [text.split(",")[0] for text in warnings] == ["1 images are nearly black"]
 
 
-def test_copies_are_overlap_and_a_receipt_with_another_digit_is_not(project):
+@pytest.mark.parametrize("fitted", ["train", "validation"])
+def test_copies_are_overlap_and_a_receipt_with_another_digit_is_not(project, fitted):
     def receipt(price):
         drawn = _draw_receipt(random.Random(0), {"Tea": 3, "Jam": price, "Rice": 1}, printed=False)
         return Image.open(io.BytesIO(drawn))
@@ -109,14 +110,14 @@ def test_copies_are_overlap_and_a_receipt_with_another_digit_is_not(project):
     receipt(8).resize((170, 170)).save(project.root / "small.png")
     receipt(9).save(project.root / "other.png")
     held_out = [(name, "Q?", "a", "test") for name in ("again.jpg", "small.png", "other.png")]
-    write_csv(project.root / "t.csv", [(*HEADER, "split"), ("train.png", "Q?", "a", "train"), *held_out])
+    write_csv(project.root / "t.csv", [(*HEADER, "split"), ("train.png", "Q?", "a", fitted), *held_out])
     write_experiment(project, {"model": "a/b", "dataset": {"path": "t.csv"}})
     run(project, stages=["dataset"], events=(events := []))
     overlap = "select source_image from split_overlap join examples using (image_hash) order by 1"
-    assert sql(project, overlap) == [("again.jpg",), ("small.png",)]
+    assert sql(project, overlap) == ([("again.jpg",), ("small.png",)] if fitted == "train" else [])
     seen = "select source_image, matched_by from seen_in_training join examples using (example_id) order by 1"
     assert sql(project, seen) == [("again.jpg", "copy"), ("small.png", "copy")]
-    assert any("2 examples of `test` are also in `train`" in event.text for event in events)
+    assert any(f"2 examples of `test` are also in `{fitted}`" in event.text for event in events)
 
 
 def test_a_large_image_is_scaled_down(project):

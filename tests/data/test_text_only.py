@@ -19,11 +19,12 @@ def test_a_table_without_images_keeps_each_question_in_one_split(project):
     assert sql(project, "select count(distinct group_id) from example_groups") == [(30,)]
 
 
-def test_a_question_in_both_train_and_test_is_reported(project):
-    rows = [("One?", 1, "train"), ("Two?", 2, "train"), ("one ?", 1, "test"), ("Six?", 6, "test")]
+@pytest.mark.parametrize(("fitted", "held_out"), [("train", "test"), ("train", "validation"), ("validation", "test")])
+def test_a_held_out_question_that_is_also_fitted_on_is_reported(project, fitted, held_out):
+    rows = [("One?", 1, fitted), ("Two?", 2, "train"), ("one ?", 1, held_out), ("Six?", 6, held_out)]
     write_csv(project.root / "t.csv", [("question", "answer", "split"), *rows])
     ingest(project, warnings := [], path="t.csv")
-    assert [text.split(",")[0] for text in warnings] == ["1 examples of `test` are also in `train`"]
+    assert [text.split(",")[0] for text in warnings] == [f"1 examples of `{held_out}` are also in `{fitted}`"]
     run(project, stages=["dataset"])
     seen = sql(project, "select question, matched_by from seen_in_training join examples using (example_id)")
     assert seen == [("one ?", "text")]

@@ -42,7 +42,7 @@ def ingest(options: DatasetOptions, context: Context, out: Path, progress: Progr
     examples, rejects = sorted(intake.examples, key=lambda record: record["example_id"]), intake.rejects
     _refuse_many_rejects(len(examples), rejects, options.common.max_rejected)
     copied = copied_images(context.project, examples, intake.images)
-    seen = seen_in_training(examples, set(copied))
+    seen = seen_in_training(examples, copied)
     EXAMPLES.write(out, with_own_columns(EXAMPLES.arrow(examples), [example["columns"] for example in examples]))
     ORIGINS.write(out, examples)
     GROUPS.write(out, examples)
@@ -54,7 +54,7 @@ def ingest(options: DatasetOptions, context: Context, out: Path, progress: Progr
 
     splits = dict(sorted(Counter(example["split"] for example in examples).items()))
     overlap = {split: sum(each["split"] == split for each in seen) for split in splits if split != "train"}
-    _warn(intake, overlap, context.warn)
+    _warn(intake, seen, context.warn)
     return {
         "examples": len(examples),
         "splits": splits,
@@ -99,17 +99,16 @@ def _refuse_many_rejects(kept: int, rejects: list[Record], max_rejected: float) 
         )
 
 
-def _warn(intake: Intake, overlap: dict[str, int], warn: Callable[[str], None]) -> None:
+def _warn(intake: Intake, seen: list[Record], warn: Callable[[str], None]) -> None:
     if intake.rejects:
         warn(f"{len(intake.rejects)} rows were rejected. The table `rejects` says which, and why.")
     if dark := sum(image.dark for image in intake.images.values()):
         warn(f"{dark} images are nearly black, so a model will see little in them. Check how they were saved.")
-    for split, count in overlap.items():
-        if count:
-            warn(
-                f"{count} examples of `{split}` are also in `train`, so they are left out of the verdict. "
-                "The table `seen_in_training` lists them."
-            )
+    for (split, also_in), count in sorted(Counter((each["split"], each["also_in"]) for each in seen).items()):
+        warn(
+            f"{count} examples of `{split}` are also in `{also_in}`, so they are left out of the verdict. "
+            "The table `seen_in_training` lists them."
+        )
 
 
 def _cause(reason: str) -> str:

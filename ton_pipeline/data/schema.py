@@ -30,7 +30,7 @@ COPIES = Table(
     {"image_hash": TEXT, "train_image_hash": TEXT},
     incidental=True,
     name="image_copies",
-    description="Held-out images that are a training image resized or compressed again.",
+    description="Held-out images that are an image of train or validation, resized or compressed again.",
     labels=["experiment"],
 )
 TURNS = Table(
@@ -45,7 +45,7 @@ SEEN = Table(
     {"example_id": TEXT, "matched_by": TEXT},
     incidental=True,
     name="seen_in_training",
-    description="Held-out examples that the split train has too. The verdict leaves them out.",
+    description="Held-out examples that train has too, and test examples that validation has. The verdict leaves them out.",
     labels=["experiment"],
 )
 REJECTS = Table(

@@ -39,10 +39,12 @@ FROM wilson
 ORDER BY experiment, arm, seed, split, checkpoint_order("checkpoint"), mode;
 
 CREATE VIEW split_overlap AS
-WITH shown AS (SELECT experiment, split, example_id, unnest(images) AS image_hash FROM examples)
+WITH shown AS (SELECT experiment, split, example_id, unnest(images) AS image_hash FROM examples),
+trained AS (SELECT experiment, image_hash AS train_image_hash FROM shown WHERE split = 'train')
 SELECT experiment, split, image_hash, count(DISTINCT example_id) AS n
 FROM shown SEMI JOIN (
-    SELECT experiment, image_hash FROM shown WHERE split = 'train' UNION SELECT experiment, image_hash FROM image_copies
+    SELECT experiment, train_image_hash AS image_hash FROM trained
+    UNION SELECT experiment, image_hash FROM image_copies SEMI JOIN trained USING (experiment, train_image_hash)
 ) USING (experiment, image_hash)
 WHERE split <> 'train'
 GROUP BY ALL ORDER BY ALL;
