@@ -22,7 +22,7 @@ grpo:
   learning_rate: 0.00003
   beta: 0
   max_tokens: 64
-evaluate: {max_tokens: 64, checkpoints: [grpo], batch_size: 64, timed: 8}
+evaluate: {max_tokens: 64, checkpoints: [grpo], splits: [test], batch_size: 64, timed: 0}
 
 # The planner adds the baseline `always-think`: the same model, trained on all its thoughts.
 arms:
