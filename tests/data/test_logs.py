@@ -138,4 +138,4 @@ def test_the_summary_shows_three_examples_message_by_message(project):
     assert said.count("as the model will see it") == 3 and "9 of the examples have no gold" in said
     assert f"system: {TUTOR} user: {Q} assistant: 12 user: And twice that?" in said
     assert f"system: Be kind. user: {Q}" in said and "<think>" not in said
-    assert all(gold in said for gold in ("gold: 24", "gold: 12", " no gold"))
+    assert all(gold in said for gold in ("gold: 24", "gold: 12", "An example without a gold"))

@@ -54,12 +54,13 @@ def _shown(project: Project, example: Example, asking: PromptedParams) -> list[s
     turns = [*example.history, Turn("user", question, len(example.images) - sum(t.images for t in example.history))]
     if asking.prompt.system and all(turn.role != "system" for turn in turns):
         turns.insert(0, Turn("system", asking.prompt.system))
-    lines, images = [f"An example of the kind {example.kind}, {how}:"], iter(example.images)
+    sort = f"of the kind {example.kind}" if example.answer else "without a gold"
+    lines, images = [f"An example {sort}, {how}:"], iter(example.images)
     for turn in turns:
         lines += [f"  {turn.role}:", *(f"    [{next(images)}]" for _ in range(turn.images))]
         lines += [f"    {line}" for line in _short(turn.text).splitlines()]
     if not example.answer:
-        return [*lines, "  no gold"]
+        return lines
     others = len(accepted(example.answer)) - 1 if example.kind in LISTING else 0
     gold = _short(answer_in_frame(example.kind, example.answer, UNIT))
     return [*lines, f"  gold: {gold}" + (f" (and {others} more accepted)" if others else "")]
