@@ -99,7 +99,9 @@ class Labeller:
         ]
 
     def _stopped_at_random(self, thought: Thought) -> Ids:
-        point = thought.points[seed_of("stop", thought.example_id) % len(thought.points)]
+        """At a settled point if there is one, since that is where the edit will stop."""
+        points = [point for point in thought.points if point.settled] or thought.points
+        point = points[seed_of("stop", thought.example_id) % len(points)]
         return (*thought.ids[: point.tokens], paragraphs_of(self.generating.prompter).closing)
 
 
