@@ -127,6 +127,15 @@ class RemoteEngine:
             "logit_bias": dict.fromkeys((*self.prompter.never_sampled, *refused), -100),
         }
 
+    def _message(self, call: Call) -> dict[str, Any]:
+        """The call as JSON, for a process of ours that runs vLLM."""
+        return {
+            "ids": self._unexpanded(call),
+            "images": list(map(str, call.prompt.images)),
+            "scored_from": len(call.prompt.ids),
+            "sampling": call.sampling,
+        }
+
     def _unexpanded(self, call: Call) -> list[int]:
         """The prompt and the forced tokens, with one placeholder for each image, which vLLM expands."""
         return [*(self.prompter.encode(call.prompt.text) if call.prompt.images else call.prompt.ids), *call.forced]

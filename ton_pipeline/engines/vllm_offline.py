@@ -60,16 +60,7 @@ class VllmEngine(RemoteEngine):
         self._replies.close()
 
     def _call(self, calls: list[Call]) -> list[Reply]:
-        messages = [
-            {
-                "ids": self._unexpanded(call),
-                "images": list(map(str, call.prompt.images)),
-                "scored_from": len(call.prompt.ids),
-                "sampling": call.sampling,
-            }
-            for call in calls
-        ]
-        return [Reply(**reply) for reply in self._ask("generate", calls=messages)]
+        return [Reply(**reply) for reply in self._ask("generate", calls=list(map(self._message, calls)))]
 
     def _ask(self, action: str, **arguments: Any) -> Any:
         with contextlib.suppress(BrokenPipeError):

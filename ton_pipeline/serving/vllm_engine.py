@@ -60,13 +60,7 @@ class AsyncVllmEngine(RemoteEngine):
         return [Reply(**reply) for reply in replies]
 
     def _send(self, call: Call) -> SimpleQueue[dict[str, Any]]:
-        message = {
-            "ids": self._unexpanded(call),
-            "images": list(map(str, call.prompt.images)),
-            "scored_from": len(call.prompt.ids),
-            "sampling": call.sampling,
-        }
-        name = uuid.uuid4().hex
+        name, message = uuid.uuid4().hex, self._message(call)
         with self._sending:
             if self.ended.is_set():
                 raise TonError(ENDED)
