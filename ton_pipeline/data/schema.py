@@ -45,7 +45,7 @@ SEEN = Table(
     {"example_id": TEXT, "matched_by": TEXT},
     incidental=True,
     name="seen_in_training",
-    description="Held-out examples that train has too, and test examples that validation has. The verdict leaves them out.",
+    description="Held-out examples that train has too, and test examples that validation has. No figure counts them.",
     labels=["experiment"],
 )
 REJECTS = Table(
