@@ -50,6 +50,11 @@ def test_no_threshold_within_the_largest_loss_is_cheaper_than_the_one_chosen(row
         lost = sum((think == 2) - (skip == 2) for (think, skip, _), skipped in zip(rows, skips, strict=True) if skipped)
         return lost / len(rows), sum(10 if skipped else row[2] for row, skipped in zip(rows, skips, strict=True))
 
-    loss, tokens = loss_and_tokens(cheapest_threshold(scores, outcomes, max_loss))
+    loss, tokens = loss_and_tokens(cheapest_threshold(scores, outcomes, max_loss, torch.zeros(len(rows), dtype=bool)))
     assert loss <= max_loss
     assert tokens == min(spent for lost, spent in map(loss_and_tokens, range(-4, 4)) if lost <= max_loss)
+
+
+def test_a_malformed_skip_is_a_loss_even_where_the_thought_is_wrong():
+    outcomes, scores = labels(*[(1, 1, 50)] * 4), torch.tensor([3.0, 2.0, 1.0, 0.0])
+    assert cheapest_threshold(scores, outcomes, 0.01, torch.tensor([False, False, True, False])) == 1.5

@@ -22,20 +22,21 @@ from ton_pipeline.training.losses import binary_kl, skip_loss
 STAGES = ["dataset", "thoughts", "corpus", "sft", "skip_sft"]
 
 
-def test_the_deciding_token_settles_at_the_rate_of_dropout():
-    logits = torch.tensor([-8.0, 0.0], requires_grad=True)
-    optimizer = torch.optim.SGD([logits], 1)
+def test_a_thoughts_first_word_is_held_to_its_old_share_whatever_the_chance_of_a_skip():
+    logits = torch.tensor([1.0, 2.0, 0.0], requires_grad=True)  # of a skip, the thought's word and another word
+    optimizer = torch.optim.SGD([logits], 0.5)
     for _ in range(300):
         optimizer.zero_grad()
-        skip, thought = logits.log_softmax(0)[:, None]
-        skip_loss(skip, thought, torch.zeros(1), 0, 0.3, 4).backward()
+        skip, thought, _ = logits.log_softmax(0)[:, None]
+        skip_loss(skip, thought, torch.tensor([0.3]).log(), 0, 0.5, 4).backward()
         optimizer.step()
-    assert logits.softmax(0)[0].item() == pytest.approx(0.3, abs=1e-3)
+    assert logits[0].item() == pytest.approx(1, abs=1e-3)
+    assert logits[1:].softmax(0)[0].item() == pytest.approx(0.3, abs=1e-3)
 
 
 def test_every_token_of_the_thought_that_has_drifted_is_pulled_back_its_opening_tag_too():
     thought = torch.full((6,), -1.0, requires_grad=True)
-    skip_loss(torch.zeros(4), thought, torch.full((6,), -0.01), 3, 0.5, 1).backward()
+    skip_loss(torch.full((4,), -5.0), thought, torch.full((6,), -0.01), 3, 0.5, 1).backward()
     assert (thought.grad < 0).all()
 
 
@@ -49,7 +50,7 @@ def test_the_kl_term_is_that_of_two_outcomes_and_its_gradient_is_bounded():
 
 
 def log_probs(project, checkpoint):
-    """Of each training thought after its first token, and of each skip. `sft` is before, and `model` after."""
+    """Of each training thought and skip, after its first token. `sft` is before, and `model` after."""
     job = job_of(project, "skip_sft")
     targets = corpus_of(job, training_run_of(job)).targets
     source = model_of(job_of(project, "skip_sft" if checkpoint == "sft" else "gains"))
@@ -57,7 +58,7 @@ def log_probs(project, checkpoint):
     with torch.no_grad():
         thoughts = model.log_probs(model.model, [(each.prompt, each.ids) for each in targets])
         skips = model.log_probs(model.model, [(each.prompt, each.skip_ids) for each in targets])
-    return torch.cat([each[deciding + 1 :] for each in thoughts]), torch.cat([each[deciding:] for each in skips])
+    return torch.cat([each[deciding + 1 :] for each in thoughts]), torch.cat([each[deciding + 1 :] for each in skips])
 
 
 def test_the_skip_is_learned_and_the_kl_term_holds_the_thoughts(project, tiny):

@@ -89,15 +89,18 @@ def price_for(budget: float, outcomes: Outcomes, least: Price, skips: Callable[[
     return replace(least, token=high)
 
 
-def cheapest_threshold(score_N: Tensor, outcomes: Outcomes, max_loss: float) -> float:
+def cheapest_threshold(score_N: Tensor, outcomes: Outcomes, max_loss: float, spoils_N: Tensor) -> float:
     """The threshold that spends the fewest tokens within `max_loss` of always thinking, where higher scores skip.
 
-    It lies midway between two scores. Always thinking loses nothing, so there is always one.
+    It lies midway between two scores. Always thinking loses nothing, so there is always one. `spoils_N` marks where
+    only the skip is malformed. The share of those is held to `max_loss` too, or a model that has not learned to skip
+    would save tokens by writing nonsense wherever its thought is wrong.
     """
     levels_K = score_N.unique().flip(0)
     between = (levels_K[:-1] + levels_K[1:]) / 2
     thresholds_K = torch.cat([levels_K[:1] + BEYOND, between, levels_K[-1:] - BEYOND])
     skips_KN = score_N > thresholds_K[:, None]
     loss_K = outcomes.think_correct_N.mean() - outcomes.correct(skips_KN).mean(1)
+    loss_K = loss_K.maximum((skips_KN & spoils_N).double().mean(1))
     tokens_K = outcomes.tokens(skips_KN).mean(1).masked_fill(loss_K > max_loss + TIE, torch.inf)
     return float(thresholds_K[tokens_K.argmin()])

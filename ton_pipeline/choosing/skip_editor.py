@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ton_pipeline.answers.prompts import Template
+from ton_pipeline.answers.scoring import read
 from ton_pipeline.choosing import activations
 from ton_pipeline.choosing.objective import BEYOND, Objective, Outcomes, cheapest_threshold, price_for
 from ton_pipeline.choosing.probe import Probe
@@ -66,7 +67,8 @@ class SkipEditor:
         strength = self._probe.best_strength(outcomes.gain(typical))
         if objective.max_loss is not None:
             price = typical
-            threshold = cheapest_threshold(self._tipping(outcomes.gain(price), strength), outcomes, objective.max_loss)
+            tipping_N = self._tipping(outcomes.gain(price), strength)
+            threshold = cheapest_threshold(tipping_N, outcomes, objective.max_loss, self._spoiled_by_a_skip())
         elif objective.budget:
             price = price_for(
                 objective.budget, outcomes, price, lambda at: self._margins(outcomes.gain(at), strength) > 0
@@ -101,6 +103,12 @@ class SkipEditor:
         """The threshold at which each example's cross-validated margin is zero. A margin is linear in the threshold."""
         at_zero_N, at_one_N = self._margins(gain_N, strength), self._margins(gain_N, strength, 1.0)
         return at_zero_N / (at_zero_N - at_one_N).clamp(min=1e-3)
+
+    def _spoiled_by_a_skip(self) -> Tensor:
+        def is_well_formed(row: Record, mode: str) -> bool:
+            return read(row[f"{mode}_completion"], native=self._prompter.native).format_ok
+
+        return torch.tensor([is_well_formed(row, "think") and not is_well_formed(row, "skip") for row in self._gains])
 
     def _write(self, score_N: Tensor) -> Record:
         self._neuron.write(SHARPNESS * score_N)
@@ -148,5 +156,6 @@ def _warn_of_no_choice(skips_N: Tensor, outcomes: Outcomes, objective: Objective
     elif skips_N.all() or not skips_N.any():
         warn(
             f"The model will {'skip' if skips_N.all() else 'think on'} everything. That is right if one mode is better "
-            "everywhere, which the table `gains` shows. If not, add rows to the split `validation`."
+            "everywhere, which the table `gains` shows. If its skips are malformed there, raise `skip_sft.steps`. "
+            "Otherwise add rows to the split `validation`."
         )

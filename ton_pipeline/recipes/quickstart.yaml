@@ -14,7 +14,7 @@ thoughts: {max_tokens: 48}
 corpus:
   dropout: 0.5
 sft: {steps: 80, batch_size: 8, learning_rate: 0.001}
-skip_sft: {steps: 56}  # reading a total is a new skill, which takes more than the default
+skip_sft: {steps: 56, learning_rate: 0.0007, beta: 1}  # reading a total is a new skill, which takes more than the default
 grpo:
   steps: 4
   prompts_per_step: 4

@@ -19,8 +19,8 @@ from ton_pipeline.thoughts.settings import Dropout
 from ton_pipeline.training.settings import SkipSft
 from ton_pipeline.training.tables import STEPS, TIMINGS, VALIDATIONS
 
-SHARE_OF_STEPS, SHARE_OF_RATE = 1 / 5, 2 / 3
-"""The default steps and learning rate, against those of SFT."""
+SHARE_OF_STEPS, SHARE_OF_RATE = 1 / 5, 1 / 5
+"""The default steps and learning rate, against those of SFT. A higher rate changes the thoughts despite the KL term."""
 
 
 class SkipSftParams(SftParams):
@@ -31,6 +31,7 @@ class SkipSftParams(SftParams):
 class SkipSftStage(SftStage):
     """The model after a short second phase of SFT, which teaches the skip and holds the thoughts as they were."""
 
+    version = 2
     tables = (STEPS, TIMINGS, VALIDATIONS)
     preview = Preview(CORPUS, ["thought"], parent="corpus", curves=["loss", "kl"])
 

@@ -46,7 +46,7 @@ def binary_kl(log_probs: Tensor, reference: Tensor) -> Tensor:
     `kl_penalty` suits tokens that the model sampled. On given tokens its gradient explodes once one becomes unlikely,
     while this one's is bounded, as that of cross-entropy is.
     """
-    other, reference_other = (torch.log(-torch.expm1(each.clamp(max=SURE))) for each in (log_probs, reference))
+    other, reference_other = _log_complement(log_probs), _log_complement(reference)
     return reference.exp() * (reference - log_probs) + reference_other.exp() * (reference_other - other)
 
 
@@ -55,15 +55,20 @@ def skip_loss(
 ) -> Tensor:
     """One example's loss in the second phase of SFT, from the log-probabilities of its skip and of its thought.
 
-    The two first differ at the place `deciding`. That token learns thought dropout in expectation: the skip's with
-    weight `rate`, and the thought's with 1 - `rate`. The rest of the skip is learned by cross-entropy. The thought's
-    other tokens, with the opening tag that both share, are not learned again, only held to the reference.
+    The two first differ at the place `deciding`. The rest of the skip is learned by cross-entropy, with the weight
+    `rate`, and the thought is held to the reference. Whether to skip is left to the stage `choice`: learning it here
+    would also change the thought's first word, which often settles how the problem is worked.
     """
-    cross_entropy = -rate * skip_S[deciding:].sum() - (1 - rate) * thought_T[deciding]
-    return cross_entropy + beta * held_kl(thought_T, reference_T, deciding).sum()
+    return -rate * skip_S[deciding + 1 :].sum() + beta * thought_kl(skip_S, thought_T, reference_T, deciding).sum()
 
 
-def held_kl(thought_T: Tensor, reference_T: Tensor, deciding: int) -> Tensor:
-    """The KL term of each of a thought's tokens but the deciding one."""
-    kl_T = binary_kl(thought_T, reference_T)
-    return torch.cat([kl_T[:deciding], kl_T[deciding + 1 :]])
+def thought_kl(skip_S: Tensor, thought_T: Tensor, reference_T: Tensor, deciding: int) -> Tensor:
+    """The KL term of each of a thought's tokens, given that the model does not skip. The reference never does."""
+    given_T = thought_T.clone()
+    given_T[deciding] -= _log_complement(skip_S[deciding])
+    return binary_kl(given_T, reference_T)
+
+
+def _log_complement(log_probs: Tensor) -> Tensor:
+    """log(1 - p), from log p."""
+    return torch.log(-torch.expm1(log_probs.clamp(max=SURE)))

@@ -66,8 +66,8 @@ class SkipSft(Section):
     steps: Count | None = None
     """Optimizer steps, each on `sft.batch_size` examples. By default a fifth as many as SFT takes."""
     learning_rate: Positive | None = None
-    """By default two thirds of SFT's."""
-    beta: Annotated[float, Field(ge=0)] = 1.0
+    """By default a fifth of SFT's. A higher one teaches the skip sooner, and changes the thoughts more."""
+    beta: Annotated[float, Field(ge=0)] = 4.0
     """The weight of the KL term, which holds the thoughts to those of the first phase."""
 
 

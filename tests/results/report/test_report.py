@@ -184,7 +184,7 @@ def test_an_arm_that_learns_its_thoughts_first_shares_them_with_its_baseline(rep
     keys = {"sft": {"steps": 1, "batch_size": 2}, "choice": {"examples": 8}, "arms": None, "report": {}}
     text = report(replies(), **keys, evaluate={"max_tokens": 24})
     assert re.search("The base model 100.*After fine-tuning 100.*After the choice 100", text)
-    assert "Every example kept its reasoning. Learning to skip. In 1 more steps" in text and "blanked in 50%" in text
+    assert "Every example kept its reasoning. Learning to skip. In 1 more steps" in text
     assert "The choice. 8 examples" in text and "within 1 point of thinking in full" in text
     assert sql(project, "select count(*), count(distinct key) from artifacts where stage = 'sft'") == [(2, 1)]
     assert sql(project, "select distinct checkpoint from final_predictions where arm = 'ton'") == [("choice",)]

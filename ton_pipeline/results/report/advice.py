@@ -95,7 +95,7 @@ def _to_keep_its_thoughts(found: Findings) -> str:
     if made.is_trained and not found.provenances[found.judged["baseline_arm"]].is_trained:
         return "set `sft: null`, `grpo: null` and `choice: {}`, which leaves the model's thoughts as they are"
     if "skip_sft" in made.stages:
-        return "raise `skip_sft.beta` or lower `skip_sft.steps`, so that learning to skip changes its thoughts less"
+        return "raise `skip_sft.beta` or lower `skip_sft.learning_rate`, so that its thoughts change less"
     if made.dropout == 1:
         return "lower `corpus.dropout`, so that it trains on some thoughts"
     if made.dropout:

@@ -62,7 +62,7 @@ class SkipTrainer(PackedSftTrainer):
             deciding = len(commonprefix([target.ids, target.skip_ids]))
             reference_T, rate = self._reference[place].to(thought_T), self._rates[target.example_id]
             terms.append(losses.skip_loss(skip_S, thought_T, reference_T, deciding, rate, self._beta))
-            self._kl.append(losses.held_kl(thought_T.detach(), reference_T, deciding))
+            self._kl.append(losses.thought_kl(skip_S, thought_T, reference_T, deciding).detach())
         return torch.stack(terms).sum() / num_items_in_batch
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
