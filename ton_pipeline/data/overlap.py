@@ -22,7 +22,8 @@ def copied_images(project: Project, examples: list[Record], stored: Mapping[str,
     """For each held-out image that is a resized or compressed copy of one that is fitted on, that image."""
     copied: dict[str, str] = {}
     for _, fitted, held_out in _comparisons(examples):
-        known, new = _images(fitted), _images(held_out) - _images(fitted) - copied.keys()
+        known = _images(fitted)
+        new = _images(held_out) - known - copied.keys()
         thumbnails = [{name: stored[name].thumbnail for name in sorted(names)} for names in (new, known)]
         copied.update(copies(project, *thumbnails))
     return copied

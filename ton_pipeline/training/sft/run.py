@@ -53,7 +53,7 @@ def train_sft(run: TrainingRun, settings: Sft, targets: list[Target], scorer: Sc
 def train_skip(
     run: TrainingRun, settings: Sft, targets: list[Target], scorer: Scorer, rates: dict[str, float], beta: float
 ) -> Record:
-    """Teaches the skip to a model that always thinks. `rates` has each example's rate of thought dropout."""
+    """Teaches the skip to a model that always thinks. `rates` has the weight of each example's skip."""
 
     def trainer(model: Any, packed: PackedModel | None, order: list[int], args: SFTConfig) -> Any:
         runnable, scheduled = packed or run.source.runnable(model), [targets[index] for index in order]
