@@ -60,7 +60,8 @@ class DatasetStage(Stage[DatasetParams]):
 
     def quality(self, params: DatasetParams, artifact: Artifact) -> Quality:
         overlap = artifact.metrics["overlap"]
-        return Quality(not any(overlap.values()), {f"also in {split}": count for split, count in overlap.items()})
+        seen = {f"{split} examples seen in training": count for split, count in overlap.items()}
+        return Quality(not any(overlap.values()), seen)
 
     def shared_files(self, project: Project, artifact: Artifact) -> list[Path]:
         lists: list[Any] = EXAMPLES.open(artifact).read(["images"], use_threads=False)["images"].to_pylist()
