@@ -3,7 +3,7 @@ import torch
 
 from tests.helpers import example, model_source
 from ton_pipeline.choosing import activations
-from ton_pipeline.choosing.skip_neuron import SkipNeuron
+from ton_pipeline.choosing.skip_neuron import OPEN, SHUT, SkipNeuron, _gate
 from ton_pipeline.engines.generate import GenerateEngine
 from ton_pipeline.models.families import auto_class
 from ton_pipeline.packed.sequences import Request
@@ -40,3 +40,14 @@ def test_plain_decoding_follows_what_is_written_whatever_the_last_layer(project,
             [Request(p, 0, opening) for p in prompts], len(opening) + 1, 0
         )
         assert [each.ids[-1] == skip[len(opening)] for each in chosen] == [sign > 0 for sign in signs]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_gate_converges_on_positions_in_tight_clusters(seed):
+    """Each token makes a cluster, and there Newton's method with whole steps does not settle."""
+    draws = torch.Generator().manual_seed(seed)
+    centres = torch.randn(100, 1, 32, generator=draws).double() + 1
+    deciding, *others = centres + 0.05 * torch.randn(100, 20, 32, generator=draws)
+    gate = _gate(deciding, negatives := torch.cat(others))
+    assert (deciding @ gate).mean() == pytest.approx(OPEN, abs=0.5)
+    assert (negatives @ gate).max() < SHUT + 1

@@ -20,7 +20,9 @@ from ton_pipeline.models.last_layer import LastLayer
 
 OPEN, SHUT = 16.0, -32.0
 """The gate's input at the deciding position, and the most that it is elsewhere."""
-GATE_RIDGE, GATE_ROUNDS = 1e-4, 20
+GATE_RIDGE, GATE_ROUNDS, CONVERGED = 1e-4, 100, 1e-6
+GATE_STEP_SIZES = tuple(0.5**halvings for halvings in range(12))
+"""Each round takes the best of these. Whole steps alone can go in circles, and end on a gate that opens elsewhere."""
 RESCALINGS = 3
 RIDGE = 0.1
 """Of the fit of u, against the variance of the features."""
@@ -103,14 +105,17 @@ def _gate(positives_NH: Tensor, negatives_TH: Tensor) -> Tensor:
     moment_HH += (
         GATE_RIDGE * len(moment_HH) ** 0.5 * (negatives_TH.square().mean(0) + positives_NH.square().mean(0)).diag()
     )
-    active_T = torch.ones_like(negatives_TH[:, 0], dtype=torch.bool)
+    gate_H, sizes_K1 = torch.zeros_like(pull_H), pull_H.new_tensor(GATE_STEP_SIZES)[:, None]
     for _ in range(GATE_ROUNDS):
-        active_SH = negatives_TH[active_T]
+        active_SH = negatives_TH[negatives_TH @ gate_H > SHUT]
         system_HH = moment_HH + weight * active_SH.T @ active_SH
-        gate_H: Tensor = torch.linalg.solve(system_HH, pull_H + weight * SHUT * active_SH.sum(0))
-        was_active_T, active_T = active_T, negatives_TH @ gate_H > SHUT
-        if torch.equal(was_active_T, active_T):
+        step_H = torch.linalg.solve(system_HH, pull_H + weight * SHUT * active_SH.sum(0)) - gate_H
+        if step_H @ system_HH @ step_H < CONVERGED:
             break
+        tried_KH = gate_H + sizes_K1 * step_H
+        loss_K = (tried_KH * (tried_KH @ moment_HH - 2 * pull_H)).sum(1)
+        loss_K += weight * (tried_KH @ negatives_TH.T - SHUT).clamp(min=0).square().sum(1)
+        gate_H = tried_KH[loss_K.argmin()]
     return gate_H
 
 

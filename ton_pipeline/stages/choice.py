@@ -64,6 +64,7 @@ class ChoiceParams(TrainingParams):
 class ChoiceStage(Stage[ChoiceParams]):
     """The model, edited to think only where and as long as that pays. After GRPO its checkpoint is named `grpo`."""
 
+    version = 2
     keys = PipelineKeys
     trains = True
     tables = (CHOICES, STOP_SCORES)
