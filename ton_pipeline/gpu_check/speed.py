@@ -1,5 +1,6 @@
 """The time and memory of training, decoding and labelling, by the fast path and the plain way."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
 from itertools import accumulate
@@ -104,6 +105,7 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
 
 def extra_bytes(work: Callable[[], object], device: torch.device) -> int:
     """How far the memory of tensors rises during `work`, at its peak."""
+    gc.collect()  # or what earlier work left behind may be freed meanwhile, and hide some of the rise
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
