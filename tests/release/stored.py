@@ -5,7 +5,7 @@
 - `project-38717cb`: the arms of `make_fixture.py`, a report, and an export of format 2 of the arm `ton`.
 """
 
-import tarfile
+import shutil
 from pathlib import Path
 
 import yaml
@@ -15,8 +15,7 @@ from ton_pipeline.runtime.materialize import materialize
 
 
 def unpack(name, project):
-    with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz")) as archive:
-        archive.extractall(project.root, filter="data")
+    shutil.unpack_archive(Path(__file__).with_name(f"{name}.tar.xz"), project.root)
     return project
 
 
